@@ -1,0 +1,3 @@
+foreach folder : ['runtime', 'bindings', 'training', 'safety']
+  subdir(folder)
+endforeach

@@ -1,0 +1,38 @@
+project('aliquot', 'cpp', 'c',
+  version: '0.1.0',
+  license: 'Apache-2.0',
+  meson_version: '>=0.63',
+  default_options: ['cpp_std=c++20', 'optimization=2', 'debug=false', 'b_ndebug=true',
+                    'warning_level=2'],
+)
+
+cpp = meson.get_compiler('cpp')
+add_project_arguments(
+  cpp.get_supported_arguments('-fno-semantic-interposition', '-fno-math-errno',
+                              '-Wno-missing-field-initializers', '-Wno-sign-compare',
+                              # GCC raises these two inside Abseil's and its own containers.
+                              '-Wno-maybe-uninitialized', '-Wno-restrict'),
+  '-DALIQUOT_VERSION="@0@"'.format(meson.project_version()),
+  language: 'cpp',
+)
+
+with_runtime = get_option('runtime')
+install_cpp = not get_option('python')
+sanitized = get_option('b_sanitize') != 'none'
+source_root = include_directories('src')
+pkgconfig = import('pkgconfig')
+
+subdir('src/aliquot')
+
+if with_runtime
+  aliquot = executable('aliquot', command_sources, dependencies: command_deps, install: true)
+endif
+subdir('src/aliquot/bindings')
+
+if get_option('tests') and with_runtime
+  subdir('tests')
+  subdir('docs/examples')
+endif
+if get_option('benchmarks') and with_runtime
+  subdir('benchmarks')
+endif

@@ -1,0 +1,183 @@
+// How to add an op.
+//
+//   absl::StatusOr<Kernel> PrepareTwice(PrepareContext& node) {
+//     if (node.input(0).dtype != DType::kFloat32) return Unsupported("needs float32");
+//     node.SetOutput(0, DType::kFloat32, node.input(0).shape);
+//     return Kernel([](KernelContext& context) -> absl::Status {
+//       ALIQUOT_ASSIGN_OR_RETURN(Tensor* y, context.ForwardInputOrAllocateOutput(0));
+//       const float* x = context.input(0).data<float>();
+//       for (int64_t i = 0; i < y->elements(); ++i) y->data<float>()[i] = 2 * x[i];
+//       return absl::OkStatus();
+//     });
+//   }
+//   const bool kTwice = RegisterOp({.name = "Twice", .forwards = {{0, 0}}, .prepare =
+//   PrepareTwice});
+#pragma once
+
+#include <functional>
+#include <limits>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "aliquot/allocator/status.h"
+#include "aliquot/runtime/graph.h"
+
+namespace aliquot {
+
+namespace internal {
+class Step;
+struct Instruction;
+struct PreparedNode;
+}  // namespace internal
+
+// What a kernel sees of one node in one step. It and its tensors are valid during the call only.
+// Tensors are dense and aligned for their element type, no more: a slice may start anywhere, and
+// the bytes on either side of it may be live.
+class KernelContext {
+ public:
+  int num_inputs() const;
+  // Null if left out. It stays readable after it is forwarded, when it is the output's bytes.
+  const Tensor& input(int index) const;
+
+  // The output, uninitialised, with the type that `prepare` gave it. Fails if memory runs out.
+  absl::StatusOr<Tensor*> AllocateOutput(int output);
+
+  // Makes the output take the input's bytes and returns kNone, or says why it may not.
+  Reason ForwardInputToOutput(int input, int output);
+
+  // Tries each input that the op declares for this output, then allocates.
+  absl::StatusOr<Tensor*> ForwardInputOrAllocateOutput(int output);
+
+  // An output that was allocated or forwarded; otherwise null.
+  Tensor& output(int index);
+
+  // Cuts a bounded output down to its first elements.
+  absl::Status ShrinkOutput(int output, Shape shape);
+
+  // The memory that `prepare` asked for: uninitialised, and aligned to kAlignment.
+  std::span<std::byte> scratch();
+
+  // Counts bytes that the kernel moves to carry out a Concat, Split or Slice.
+  void RecordCopy(size_t bytes, Reason reason);
+
+  int threads() const;
+
+ private:
+  friend class internal::Step;
+  KernelContext(internal::Step& step, const internal::Instruction& instruction)
+      : step_(step), instruction_(instruction) {}
+
+  internal::Step& step_;
+  const internal::Instruction& instruction_;
+};
+
+// Computes one node. Concurrent steps call it at once. It is not called if every output is empty,
+// unless the op has side effects.
+using Kernel = std::function<absl::Status(KernelContext&)>;
+
+// What `prepare` sees of a node, and where it states the node's outputs. Valid during the call
+// only.
+class PrepareContext {
+ public:
+  int num_inputs() const { return static_cast<int>(inputs_.size()); }
+  int num_outputs() const { return static_cast<int>(node_.outputs.size()); }
+  bool has_input(int index) const { return index < num_inputs() && inputs_[index] != nullptr; }
+  bool has_output(int index) const {
+    return index < num_outputs() && node_.outputs[index] != kNoValue;
+  }
+  const TensorType& input(int index) const { return *inputs_[index]; }
+  int threads() const { return threads_; }
+
+  template <typename T>
+  const T& attribute(std::string_view name) const {
+    return node_.attributes.Get<T>(name);
+  }
+
+  // The values of an input that the shape rule needs. If they are not known yet this fails: return
+  // that error, and the node is prepared again in each step, once they are. Do not keep the tensor.
+  absl::StatusOr<const Tensor*> RequireValue(int index);
+
+  // States an output's type. A kernel may always allocate an output that was stated, even one that
+  // the node leaves out; that one is dropped afterwards.
+  void SetOutput(int index, DType dtype, Shape shape);
+  // The same for an output whose size depends on values: `bound` is the most that it can be, and
+  // the kernel calls ShrinkOutput.
+  void SetBoundedOutput(int index, DType dtype, Shape bound);
+  // Gives an output its value now, as Shape does.
+  void SetConstantOutput(int index, Tensor value);
+
+  // For ops that declare kRelabels or kSlices: the output is the bytes of `input` from `offset` on.
+  // The runtime makes the view, or copies; the kernel does nothing for this output, and may be
+  // null.
+  void SetView(int output, int input, size_t offset = 0);
+  // For ops that declare kJoins: output 0 holds each input i at the byte `offsets[i]`, in rising
+  // order, and zeros elsewhere. The runtime does the work, and the kernel is null.
+  void SetJoin(std::vector<size_t> offsets);
+
+  // Withdraws a declared forward, for shapes at which it is not safe.
+  void ForbidForward(int input, int output);
+  void SetScratchBytes(size_t bytes);
+
+ private:
+  friend struct internal::PreparedNode;
+  PrepareContext(const Node& node, std::span<const TensorType* const> inputs,
+                 std::span<const Tensor* const> values, int threads, internal::PreparedNode& result)
+      : node_(node), inputs_(inputs), values_(values), threads_(threads), result_(result) {}
+
+  const Node& node_;
+  std::span<const TensorType* const> inputs_;
+  std::span<const Tensor* const> values_;
+  int threads_;
+  internal::PreparedNode& result_;
+};
+
+inline constexpr int kUnbounded = std::numeric_limits<int>::max();
+inline constexpr int kAnyInput = -1;
+
+// How many inputs or outputs a node may have. The first `min` inputs cannot be left out, nor can
+// any if `max` is kUnbounded.
+struct Arity {
+  int min = 1;
+  int max = min;
+};
+
+// The kernel gives the same result when `output` is written over `input`. The runtime does so only
+// if type, size and layout agree and nothing else can see the input's bytes.
+struct Forward {
+  int input = 0;  // Or kAnyInput.
+  int output = 0;
+};
+
+// Whether outputs can be other names for the inputs' bytes.
+enum class Views : uint8_t {
+  kNone,
+  kRelabels,  // All of an input, as in Reshape.
+  kSlices,    // Part of an input, as in Split.
+  kJoins,     // The inputs side by side, as in Concat.
+};
+
+struct OpDef {
+  std::string name;
+  Arity inputs;
+  Arity outputs;
+  // Every attribute with its default, which also gives its type. Any other is refused at load.
+  Attributes attributes;
+  std::vector<std::string> required_attributes;
+  // In order of preference. With `views`, all that the runtime knows of the op's aliasing.
+  std::vector<Forward> forwards;
+  Views views = Views::kNone;
+  // Such nodes are never folded or repeated, and keep their order.
+  bool has_side_effects = false;
+  // Checks the inputs, states the outputs and returns the kernel for these shapes. It runs several
+  // times for a node, so it should be cheap. The runtime adds the node's name to errors.
+  std::function<absl::StatusOr<Kernel>(PrepareContext&)> prepare;
+};
+
+// Adds an op for the life of the process; false if the name is taken. All three are thread-safe.
+bool RegisterOp(OpDef op);
+const OpDef* FindOp(std::string_view name);  // Null if there is none.
+std::vector<const OpDef*> RegisteredOps();   // In order of name.
+
+}  // namespace aliquot

@@ -1,0 +1,113 @@
+// A graph made ready to run.
+//
+//   Model model = *Model::Create(*ImportOnnx("net.onnx"));
+//   StepResult result = *model.Run({{"image", image}});
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "aliquot/allocator/events.h"
+#include "aliquot/runtime/graph.h"
+
+namespace aliquot {
+
+namespace internal {
+struct ModelState;
+}
+
+// Which cuts to take. A cut runs part of the graph piece by piece, to lower the peak.
+enum class Prefer : uint8_t {
+  kSpeed,   // Those that cost next to nothing.
+  kMemory,  // All that lower the peak.
+};
+
+struct ModelOptions {
+  int threads = 1;  // For each step.
+  Prefer prefer = Prefer::kSpeed;
+  // Caps `arena_bytes + unplanned_bytes` of each step. Further cuts are taken until the step fits;
+  // if it cannot, Run fails with kResourceExhausted and says what holds the memory.
+  std::optional<size_t> memory_limit;
+
+  // The three kinds of sharing. None changes a bit of the result.
+  bool alias = true;    // Concat, Split, Slice and Reshape as views.
+  bool forward = true;  // Outputs written over inputs.
+  bool plan = true;     // One planned arena.
+
+  // Gives arenas, outputs and unplanned tensors. It must outlive the model and its outputs.
+  Allocator* allocator = &DefaultAllocator();
+  int max_cached_plans = 8;  // Sets of input shapes; the least recently used goes first.
+
+  // Independent CollectiveReduce nodes are merged into buckets of at most this size. Parallel
+  // nodes of the coefficient-wise ops named here are merged too.
+  size_t bucket_bytes = size_t{128} << 20;
+  std::vector<std::string> coalesce_ops;
+};
+
+// What one step did. Weights, inputs and outputs are in none of the sizes.
+struct StepStats {
+  size_t arena_bytes = 0;          // The planned arena: activations, layout copies and scratch.
+  size_t unplanned_bytes = 0;      // The peak of such memory from anywhere else.
+  size_t live_bytes = 0;           // The peak of bytes live at once.
+  size_t copied_bytes = 0;         // Moved to carry out Concat, Split and Slice.
+  size_t output_copied_bytes = 0;  // Moved to hand over outputs that had no storage of their own.
+  int64_t forwarded = 0;           // Outputs written over an input.
+  int64_t collectives = 0;         // Ops with side effects that ran: all-reduces.
+};
+
+struct StepResult {
+  std::vector<Tensor> outputs;  // The caller's own, in the order of the graph's outputs.
+  StepStats stats;
+};
+
+using Feeds = std::map<std::string, Tensor, std::less<>>;
+
+struct RunOptions {
+  // Empty, or one for each output: a buffer of its type and shape to write into, or null. They may
+  // overlap neither one another nor a feed. After a failed step their contents are unspecified.
+  std::vector<Tensor> outputs;
+  EventSink* events = nullptr;  // Used only during the call.
+};
+
+// Immutable once made: any number of threads may call Run at once, each with an arena of its own.
+class Model {
+ public:
+  struct Input {
+    std::string name;
+    DType dtype = DType::kFloat32;
+    std::optional<Shape> shape;  // As in GraphInput.
+    std::vector<std::string> dim_names;
+    bool required = true;  // Not if it has a fallback, or no output depends on it.
+  };
+
+  // Checks the graph, folds its constants and packs its weights. Fails on a cycle or a malformed
+  // node, and names all the unknown ops at once.
+  static absl::StatusOr<Model> Create(Graph graph, ModelOptions options = {});
+
+  Model(Model&&) noexcept;
+  Model& operator=(Model&&) noexcept;
+  ~Model();
+
+  const std::vector<Input>& inputs() const;
+  const std::vector<std::string>& output_names() const;
+
+  // Runs one step. The feeds are only read. The first step with new shapes also plans for them.
+  absl::StatusOr<StepResult> Run(const Feeds& feeds, const RunOptions& options = {}) const;
+
+  // Gives back the arenas that no step is using, and says how many bytes they had.
+  size_t Trim() const;
+
+ private:
+  friend struct internal::ModelState;
+  explicit Model(std::unique_ptr<internal::ModelState> state);
+
+  std::unique_ptr<internal::ModelState> state_;
+};
+
+}  // namespace aliquot
