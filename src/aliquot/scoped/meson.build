@@ -1,2 +1,2 @@
-core_sources += files('dtype.cc', 'shape.cc')
+core_sources += files('dtype.cc', 'scoped_allocator.cc', 'shape.cc', 'storage.cc', 'tensor.cc')
 public_headers += ['scoped/dtype.h', 'scoped/scoped_allocator.h', 'scoped/shape.h', 'scoped/tensor.h']

@@ -22,6 +22,10 @@
 
 namespace aliquot {
 
+namespace internal {
+struct PlannedScopes;
+}
+
 // Where the fields of a scope lie in its backing. Cheap to copy.
 class ScopeLayout {
  public:
@@ -43,8 +47,7 @@ class ScopeLayout {
   int64_t elements() const { return static_cast<int64_t>(bytes_ / SizeOf(dtype_)); }
 
  private:
-  friend class internal::Storage;
-  friend struct PlannedScopes;
+  friend struct internal::PlannedScopes;
 
   ScopeLayout(DType dtype, std::vector<Field> fields, size_t bytes);
   static absl::StatusOr<ScopeLayout> Aligned(DType dtype, const std::vector<Shape>& shapes,
@@ -79,7 +82,7 @@ class ScopedAllocatorContainer {
   // The field, uninitialised, in its own shape or in another of the same size. Fails on an unknown
   // id, a field that was already handed out, and once the expected call count is used up.
   absl::StatusOr<Tensor> AllocateField(int64_t field_id);
-  absl::StatusOr<Tensor> AllocateField(int64_t field_id, Shape shape);
+  absl::StatusOr<Tensor> AllocateField(int64_t field_id, const Shape& shape);
 
   // A flat tensor with the values of `fields` at the scope's offsets, and zeros as padding. If they
   // lie there already it is a view; if not, they are copied, which `copied_bytes` counts. Move the
@@ -92,7 +95,8 @@ class ScopedAllocatorContainer {
   size_t copied_bytes() const;
 
  private:
-  friend struct PlannedScopes;
+  friend struct internal::PlannedScopes;
+  friend class ScopedAllocatorMgr;
   struct State;
   std::unique_ptr<State> state_;
 };

@@ -133,7 +133,8 @@ class Tensor {
   friend class internal::Storage;
 
   // Takes over one reference to `buffer`.
-  Tensor(internal::Buffer* buffer, DType dtype, Shape shape);
+  Tensor(internal::Buffer* buffer, std::byte* data, DType dtype, Shape&& shape)
+      : buffer_(buffer), data_(data), dtype_(dtype), shape_(std::move(shape)) {}
   static absl::StatusOr<Tensor> AllocateFor(DType dtype, Shape shape, size_t elements);
 
   internal::Buffer* buffer_ = nullptr;
