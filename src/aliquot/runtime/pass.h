@@ -16,6 +16,7 @@ enum class Phase : uint8_t {
   // For each set of input shapes. Values have types, unless they depend on other values.
   kFuse,
   kLayout,
+  kCut,
 };
 
 // Before each pass the nodes are checked, have their default attributes, are in an order in which

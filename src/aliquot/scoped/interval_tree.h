@@ -1,4 +1,5 @@
-// A set of byte ranges, which may overlap, that finds those overlapping a range in logarithmic time.
+// A set of byte ranges, which may overlap, that finds those overlapping a range in logarithmic
+// time.
 #pragma once
 
 #include <algorithm>
@@ -30,7 +31,8 @@ class IntervalTree {
     return Find(root_, begin, end, accept);
   }
   bool Overlaps(int64_t begin, int64_t end, const Interval* except = nullptr) const {
-    return Find(begin, end, [except](const Interval& other) { return &other != except; }) != nullptr;
+    return Find(begin, end, [except](const Interval& other) { return &other != except; }) !=
+           nullptr;
   }
 
   // Calls `visit(begin, end)` for each piece of the range that no interval covers.

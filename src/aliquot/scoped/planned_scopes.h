@@ -27,6 +27,7 @@ struct PlannedScopes {
 };
 
 // Fills `whole` with the parts at their offsets and zeros between them: a join the slow way.
-void CopyParts(std::span<const Tensor* const> parts, std::span<const size_t> offsets, Tensor& whole);
+void CopyParts(std::span<const Tensor* const> parts, std::span<const size_t> offsets,
+               Tensor& whole);
 
 }  // namespace aliquot::internal

@@ -220,7 +220,8 @@ void Storage::Observe(std::shared_ptr<StorageObserver> observer, Place place) {
   place_ = place;
   if (observer_) {
     observer_->Held(*this);
-    for_each_live_range([&](std::byte* at, size_t bytes) { observer_->Occupied(*this, at, bytes); });
+    for_each_live_range(
+        [&](std::byte* at, size_t bytes) { observer_->Occupied(*this, at, bytes); });
   }
 }
 

@@ -25,7 +25,8 @@ class Buffer : public Interval {
   std::atomic<bool> maybe_overlapped_ = false;
 };
 
-// Hears which bytes of a storage some buffer covers. Called on any thread, under the storage's lock.
+// Hears which bytes of a storage some buffer covers. Called on any thread, under the storage's
+// lock.
 class StorageObserver {
  public:
   virtual ~StorageObserver() = default;
@@ -75,6 +76,7 @@ class Storage {
   std::byte* data() const { return data_; }
   size_t bytes() const { return bytes_; }
   Place place() const { return place_; }
+  const StorageObserver* observer() const { return observer_.get(); }
 
  private:
   friend void Release(Buffer* buffer) noexcept;

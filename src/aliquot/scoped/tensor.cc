@@ -26,9 +26,8 @@ absl::StatusOr<Tensor> Tensor::Borrow(DType dtype, Shape shape, const void* data
                                       std::shared_ptr<const void> owner) {
   ALIQUOT_ASSIGN_OR_RETURN(const size_t bytes, ByteSize(dtype, shape));
   if (bytes == 0) return Storage::EmptyTensor(dtype, std::move(shape));
-  const size_t alignment = dtype == DType::kComplex64 || dtype == DType::kComplex128
-                               ? SizeOf(dtype) / 2
-                               : SizeOf(dtype);
+  const size_t alignment =
+      dtype == DType::kComplex64 || dtype == DType::kComplex128 ? SizeOf(dtype) / 2 : SizeOf(dtype);
   if (data == nullptr || reinterpret_cast<uintptr_t>(data) % alignment != 0) {
     return Invalid("cannot borrow ", dtype, " at ", data, ": it is null or not aligned");
   }

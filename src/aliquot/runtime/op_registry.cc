@@ -1,0 +1,46 @@
+#include <map>
+#include <mutex>
+
+#include "aliquot/runtime/kernel.h"
+
+namespace aliquot {
+namespace {
+
+struct Registry {
+  std::mutex mutex;
+  std::map<std::string, OpDef, std::less<>> ops;
+};
+
+// Never destroyed, so that a model may outlive main.
+Registry& TheRegistry() {
+  static auto* const registry = new Registry;
+  return *registry;
+}
+
+}  // namespace
+
+bool RegisterOp(OpDef op) {
+  if (!op.prepare) return false;
+  Registry& registry = TheRegistry();
+  const std::lock_guard lock(registry.mutex);
+  std::string name = op.name;
+  return registry.ops.try_emplace(std::move(name), std::move(op)).second;
+}
+
+const OpDef* FindOp(std::string_view name) {
+  Registry& registry = TheRegistry();
+  const std::lock_guard lock(registry.mutex);
+  const auto found = registry.ops.find(name);
+  return found != registry.ops.end() ? &found->second : nullptr;
+}
+
+std::vector<const OpDef*> RegisteredOps() {
+  Registry& registry = TheRegistry();
+  const std::lock_guard lock(registry.mutex);
+  std::vector<const OpDef*> ops;
+  ops.reserve(registry.ops.size());
+  for (const auto& [name, op] : registry.ops) ops.push_back(&op);
+  return ops;
+}
+
+}  // namespace aliquot

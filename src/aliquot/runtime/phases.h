@@ -1,0 +1,14 @@
+// Runs the registered passes.
+#pragma once
+
+#include "aliquot/runtime/pass.h"
+
+namespace aliquot::internal {
+
+// Sorts, prunes, checks, infers types and folds constants: what happens between two passes.
+absl::Status Settle(Graph& graph, int threads);
+
+// Runs the phase's passes, and leaves the graph settled.
+absl::Status RunPhase(Phase phase, Graph& graph, const ModelOptions& options);
+
+}  // namespace aliquot::internal

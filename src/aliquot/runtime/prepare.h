@@ -1,0 +1,60 @@
+// Runs an op's `prepare` on one node, and checks what it states.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "aliquot/runtime/kernel.h"
+
+namespace aliquot::internal {
+
+struct PreparedOutput {
+  std::optional<TensorType>
+      type;  // Absent if the node leaves it out and the kernel has no use for it.
+  bool bounded = false;
+  Tensor constant;
+  int view_of = -1;  // An input.
+  size_t view_offset = 0;
+};
+
+struct PreparedNode {
+  // `values[i]` is null where only the type is known. Errors name the node.
+  static absl::StatusOr<PreparedNode> Make(const Node& node,
+                                           std::span<const TensorType* const> types,
+                                           std::span<const Tensor* const> values, int threads);
+  // From what the graph knows of the node's inputs.
+  static absl::StatusOr<PreparedNode> Make(const Graph& graph, const Node& node, int threads);
+
+  // The inputs that `output` may be written over, as declared and in order of preference.
+  std::vector<int> ForwardCandidates(const Node& node, int output) const;
+
+  const OpDef* op = nullptr;
+  // A shape depends on values, so the node is prepared in each step. Nothing below is set.
+  bool deferred = false;
+  Kernel kernel;
+  std::vector<PreparedOutput> outputs;
+  std::optional<std::vector<size_t>> join_offsets;
+  std::vector<Forward> forbidden;
+  size_t scratch_bytes = 0;
+};
+
+// Why a tensor of one type cannot be overwritten with one of the other; kNone if it can.
+Reason WhyTypesCannotForward(const TensorType& input, const TensorType& output);
+
+// `status` with the node's name and op in front.
+absl::Status AtNode(const absl::Status& status, const Node& node);
+
+// Calls code that may throw, as oneDNN and users' kernels may, and gives its error as a status.
+template <typename Call>
+auto Catching(Call&& call) -> decltype(call()) {
+  try {
+    return call();
+  } catch (const std::bad_alloc&) {
+    return absl::ResourceExhaustedError("out of memory");
+  } catch (const std::exception& error) {
+    return absl::InternalError(error.what());
+  }
+}
+
+}  // namespace aliquot::internal
