@@ -1,0 +1,143 @@
+#include "aliquot/allocator/plan/occupancy.h"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+#include <utility>
+
+namespace aliquot::internal {
+namespace {
+
+constexpr int64_t kEndless = std::numeric_limits<int64_t>::max();
+
+// An item whose pieces still push one another up after this many rounds goes on top.
+constexpr size_t kMaxRounds = 64;
+
+// Calls `inside` for the fewest nodes that make up the piece's sections, and `above` for each of
+// their ancestors.
+template <typename Inside, typename Above>
+void VisitNodes(size_t leaves, const Piece& piece, Inside inside, Above above) {
+  const size_t first = leaves + piece.first;
+  const size_t last = leaves + piece.last;
+  for (size_t left = first, right = last; left < right; left /= 2, right /= 2) {
+    if (left % 2 == 1) inside(left++);
+    if (right % 2 == 1) inside(--right);
+  }
+  for (int level = 1; (first >> level) > 0; ++level) {
+    const size_t left = first >> level;
+    const size_t right = (last - 1) >> level;
+    const bool cuts_left = (left << level) != first;
+    const bool cuts_right = ((right + 1) << level) != last;
+    if (cuts_left) above(left);
+    if (cuts_right && !(cuts_left && left == right)) above(right);
+  }
+}
+
+}  // namespace
+
+Occupancy::Occupancy(const Problem& problem)
+    : grain_(problem.grain), leaves_(std::bit_ceil(problem.load.size())), nodes_(2 * leaves_) {}
+
+void Occupancy::Clear() {
+  for (Node& node : nodes_) {
+    node.throughout.clear();
+    node.sometime.clear();
+  }
+  top_ = 0;
+}
+
+void Occupancy::Merge(Ranges& ranges, Range range) {
+  const auto from = std::ranges::lower_bound(ranges, range.low, {}, &Range::high);
+  auto to = from;
+  while (to != ranges.end() && to->low <= range.high) ++to;
+  work_ += 20 + (ranges.end() - to) / 8;
+  if (from == to) {
+    ranges.insert(from, range);
+  } else {
+    *from = {std::min(range.low, from->low), std::max(range.high, to[-1].high)};
+    ranges.erase(from + 1, to);
+  }
+}
+
+void Occupancy::Take(const Item& item, int64_t offset) {
+  for (const Piece& piece : item.pieces) {
+    // Padding counts as taken, so that aligned neighbours merge.
+    const Range range = {offset + piece.low, RoundUp(offset + piece.high, grain_)};
+    top_ = std::max(top_, range.high);
+    const auto mark = [&](size_t node) { Merge(nodes_[node].sometime, range); };
+    const auto cover = [&](size_t node) {
+      if (node < leaves_) Merge(nodes_[node].throughout, range);
+      mark(node);
+    };
+    VisitNodes(leaves_, piece, cover, mark);
+  }
+}
+
+void Occupancy::Open(const Piece& piece) {
+  cursors_.clear();
+  const auto add = [&](const Ranges& ranges) {
+    work_ += 5;
+    if (!ranges.empty()) cursors_.push_back({ranges.data(), ranges.data() + ranges.size()});
+  };
+  VisitNodes(
+      leaves_, piece, [&](size_t node) { add(nodes_[node].sometime); },
+      [&](size_t node) { add(nodes_[node].throughout); });
+}
+
+// The lowest offset from `offset` on at which the open piece is free. Leaves each cursor at its
+// first range above the piece.
+int64_t Occupancy::SkipTaken(const Item& item, const Piece& piece, int64_t offset) {
+  for (int64_t before = -1; before != offset;) {
+    before = offset;
+    for (auto& [next, end] : cursors_) {
+      work_ += 3;
+      while (next != end && next->low < offset + piece.high) {
+        work_ += 8;
+        if (next->high > offset + piece.low) offset = item.AlignUp(next->high - piece.low);
+        if (++next != end && next->high <= offset + piece.low) {
+          next = std::ranges::upper_bound(next, end, offset + piece.low, {}, &Range::high);
+        }
+      }
+    }
+  }
+  return offset;
+}
+
+int64_t Occupancy::FirstFit(const Item& item) {
+  const size_t count = item.pieces.size();
+  int64_t offset = item.residue;
+  for (size_t step = 0, free = 0; free < count; ++step) {
+    if (step == kMaxRounds * count) return item.AlignUp(top_);
+    const Piece& piece = item.pieces[step % count];
+    Open(piece);
+    const int64_t fit = SkipTaken(item, piece, offset);
+    free = fit == offset ? free + 1 : 1;
+    offset = fit;
+  }
+  return offset;
+}
+
+int64_t Occupancy::BestFit(const Item& item) {
+  if (item.pieces.empty() || !item.IsRectangle()) return FirstFit(item);
+  Open(item.pieces[0]);
+  int64_t best = -1;
+  int64_t best_room = kEndless;
+  for (int64_t offset = item.residue; best_room > item.size;) {
+    offset = SkipTaken(item, item.pieces[0], offset);
+    int64_t ceiling = kEndless;
+    for (const auto& [next, end] : cursors_) {
+      if (next != end) ceiling = std::min(ceiling, next->low);
+    }
+    if (ceiling == kEndless) return best < 0 ? offset : best;
+    if (ceiling - offset < best_room) {
+      best = offset;
+      best_room = ceiling - offset;
+    }
+    offset = item.AlignUp(ceiling);
+  }
+  return best;
+}
+
+int64_t Occupancy::TakeWork() { return std::exchange(work_, 0); }
+
+}  // namespace aliquot::internal

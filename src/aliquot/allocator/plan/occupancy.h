@@ -1,0 +1,55 @@
+// Which bytes are taken in which sections, for placing items one after another.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "aliquot/allocator/plan/problem.h"
+
+namespace aliquot::internal {
+
+// A segment tree over sections whose nodes hold merged byte ranges, so that an operation costs by
+// the holes that it meets, not by the buffers that are live. The problem must outlive it.
+class Occupancy {
+ public:
+  explicit Occupancy(const Problem& problem);
+
+  void Clear();
+  void Take(const Item& item, int64_t offset);
+
+  // The lowest offset at which the item is free to go.
+  int64_t FirstFit(const Item& item);
+  // The offset in the smallest hole that holds the item, or else above everything. Its first fit,
+  // if it is not a rectangle.
+  int64_t BestFit(const Item& item);
+
+  // The work done since the last call.
+  int64_t TakeWork();
+
+ private:
+  struct Range {
+    int64_t low, high;
+  };
+  using Ranges = std::vector<Range>;  // Ascending, and none touches another.
+  struct Node {
+    Ranges throughout;  // Of the pieces that span this node but not its parent.
+    Ranges sometime;    // Of those, and of the pieces in all nodes below.
+  };
+  struct Cursor {
+    const Range* next;
+    const Range* end;
+  };
+
+  void Merge(Ranges& ranges, Range range);
+  void Open(const Piece& piece);
+  int64_t SkipTaken(const Item& item, const Piece& piece, int64_t offset);
+
+  int64_t grain_;
+  size_t leaves_;
+  std::vector<Node> nodes_;
+  std::vector<Cursor> cursors_;  // Over all that is taken during the open piece.
+  int64_t top_ = 0;
+  int64_t work_ = 0;
+};
+
+}  // namespace aliquot::internal
