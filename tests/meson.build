@@ -12,7 +12,7 @@ gtests = {}
 foreach folder : [
   'allocator', 'allocator/plan', 'allocator/trace', 'allocator/guard', 'scoped',
   'runtime', 'runtime/onnx', 'runtime/tensorflow',
-  'ops', 'ops/dnn', 'ops/training', 'ops/collective',
+  'ops', 'ops/tensor', 'ops/dnn', 'ops/training', 'ops/collective',
   'safety', 'tools', 'tools/plan', 'tools/trace', 'tools/check', 'bindings',
 ]
   subdir(folder)

@@ -37,6 +37,7 @@ if with_runtime
   subdir('runtime/onnx')
   subdir('runtime/tensorflow')
   subdir('ops')
+  subdir('ops/tensor')
   subdir('ops/dnn')
   subdir('ops/training')
   # Ops and passes register themselves, so every object is linked.

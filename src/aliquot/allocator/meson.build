@@ -1,2 +1,2 @@
-core_sources += files('events.cc')
+core_sources += files('default_allocator.cc', 'events.cc')
 public_headers += ['allocator/allocator.h', 'allocator/events.h', 'allocator/status.h']

@@ -11,7 +11,7 @@
 namespace aliquot::internal {
 namespace {
 
-constexpr PlanOptions kPlanOptions{};
+constexpr PlanOptions kPlanOptions{.work_budget = kQuickPlanBudget};
 
 absl::StatusOr<std::vector<Instruction>> MakeInstructions(const Graph& graph, int threads) {
   std::vector<Instruction> instructions;
