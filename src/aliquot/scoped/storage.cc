@@ -2,6 +2,9 @@
 
 #include <cstring>
 
+#include "aliquot/allocator/guard/fill.h"
+#include "aliquot/allocator/guard/guard_allocator.h"
+#include "aliquot/allocator/guard/poison.h"
 #include "aliquot/allocator/status.h"
 
 namespace aliquot::internal {
@@ -32,11 +35,13 @@ absl::StatusOr<Storage*> Storage::New(size_t bytes, Allocator& allocator) {
   }
   auto* storage = new Storage(static_cast<std::byte*>(data), bytes);
   storage->allocator_ = &allocator;
+  storage->fenced_ = kMemoryToolIsWatching;
   return storage;
 }
 
 Storage::~Storage() {
   if (observer_) observer_->Dropped(*this);
+  if (fenced_) Unfence(0, static_cast<int64_t>(bytes_));
   if (allocator_ != nullptr) allocator_->Deallocate(data_, bytes_, kAlignment);
 }
 
@@ -58,6 +63,9 @@ void Storage::Unref() {
 
 absl::StatusOr<StoragePin> Storage::Allocate(size_t bytes, Allocator& allocator) {
   ALIQUOT_ASSIGN_OR_RETURN(Storage * storage, New(bytes, allocator));
+  storage->guard_ = dynamic_cast<GuardAllocator*>(&allocator);
+  storage->fenced_ |= storage->guard_ != nullptr;
+  if (storage->fenced_) storage->Fence(0, static_cast<int64_t>(bytes));
   return storage->Pin();
 }
 
@@ -101,7 +109,7 @@ Tensor Storage::AddBuffer(int64_t begin, int64_t end, bool overlapped, DType dty
 
 void Storage::Remove(Buffer* buffer) {
   // With the last reference and nobody watching, there is nothing to keep track of.
-  if (references_.load(std::memory_order_acquire) > 1 || observer_) {
+  if (references_.load(std::memory_order_acquire) > 1 || observer_ || fenced_) {
     const std::lock_guard lock(mutex_);
     buffers_.Erase(buffer);
     buffers_.ForEachGap(buffer->begin, buffer->end,
@@ -111,11 +119,28 @@ void Storage::Remove(Buffer* buffer) {
   Unref();
 }
 
+[[gnu::cold]] void Storage::Fence(int64_t begin, int64_t end) {
+  if (guard_ != nullptr) Paint(Fill::kReleased, data_ + begin, end - begin);
+  Poison(data_ + begin, end - begin);
+}
+
+[[gnu::cold]] void Storage::Unfence(int64_t begin, int64_t end) {
+  if (guard_ != nullptr) {
+    if (const auto damage = FindDamage(Fill::kReleased, data_ + begin, end - begin)) {
+      guard_->ReportWriteBetweenSlices(data_, begin + damage->begin, begin + damage->end);
+    }
+    Paint(Fill::kFresh, data_ + begin, end - begin);
+  }
+  Unpoison(data_ + begin, end - begin);
+}
+
 void Storage::Occupy(int64_t begin, int64_t end) {
+  if (fenced_) Unfence(begin, end);
   if (observer_) observer_->Occupied(*this, data_ + begin, end - begin);
 }
 
 void Storage::Vacate(int64_t begin, int64_t end) {
+  if (fenced_) Fence(begin, end);
   if (observer_) observer_->Vacated(*this, data_ + begin, end - begin);
 }
 

@@ -11,6 +11,10 @@
 #include "aliquot/scoped/interval_tree.h"
 #include "aliquot/scoped/tensor.h"
 
+namespace aliquot {
+class GuardAllocator;
+}
+
 namespace aliquot::internal {
 
 class Buffer : public Interval {
@@ -39,7 +43,8 @@ class StorageObserver {
 // Keeps a storage allocated. That is not reading it: it stands in the way of nothing.
 using StoragePin = std::shared_ptr<Storage>;
 
-// Lives while it has a buffer or a pin. Thread-safe.
+// Lives while it has a buffer or a pin. Bytes of its own that no buffer covers are poisoned, and
+// under a GuardAllocator they hold a fill that is checked before they are used again. Thread-safe.
 class Storage {
  public:
   // Uninitialised memory with no buffer yet. Fails if the allocator does.
@@ -91,10 +96,14 @@ class Storage {
   void Remove(Buffer* buffer);
   void Occupy(int64_t begin, int64_t end);
   void Vacate(int64_t begin, int64_t end);
+  void Fence(int64_t begin, int64_t end);
+  void Unfence(int64_t begin, int64_t end);
 
   std::byte* const data_;
   const size_t bytes_;
   Allocator* allocator_ = nullptr;  // Null if the memory is someone else's.
+  GuardAllocator* guard_ = nullptr;
+  bool fenced_ = false;  // Whether anyone watches the free bytes.
   std::shared_ptr<const void> owner_;
   Place place_ = Place::kHeap;
   std::atomic<int64_t> references_ = 1;
