@@ -63,7 +63,9 @@ void UnmapPages(void* pages, size_t bytes) {
   if (bytes > 0) munmap(pages, bytes);
 }
 
-void AdviseHugePages(void* pages, size_t bytes) { madvise(pages, bytes, MADV_HUGEPAGE); }
+void AdviseHugePages(void* pages, size_t bytes, bool wanted) {
+  madvise(pages, bytes, wanted ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+}
 
 void PurgePages(void* pages, size_t bytes) { madvise(pages, bytes, MADV_DONTNEED); }
 

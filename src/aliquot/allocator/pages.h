@@ -5,6 +5,10 @@
 #include <cstddef>
 #include <cstdint>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace aliquot::internal {
 
 inline constexpr size_t kHugePageBytes = size_t{2} << 20;
@@ -27,8 +31,8 @@ void* MapPages(size_t bytes, size_t alignment);
 
 void UnmapPages(void* pages, size_t bytes);
 
-// Asks for huge pages in the range, which takes effect as it is touched.
-void AdviseHugePages(void* pages, size_t bytes);
+// Asks for huge pages in the range, or for none, which takes effect as it is touched.
+void AdviseHugePages(void* pages, size_t bytes, bool wanted = true);
 
 // Gives the memory back but keeps the addresses, which then read as zeros.
 void PurgePages(void* pages, size_t bytes);
@@ -39,5 +43,14 @@ void PurgePages(void* pages, size_t bytes);
 
 // Clears any range of private, anonymous memory without making more than its ends resident.
 void ZeroLazily(void* block, size_t bytes);
+
+// Tell AddressSanitizer which bytes of an allocator's own pages may be touched.
+#ifdef __SANITIZE_ADDRESS__
+inline void MarkUsable(void* block, size_t bytes) { ASAN_UNPOISON_MEMORY_REGION(block, bytes); }
+inline void MarkFreed(void* block, size_t bytes) { ASAN_POISON_MEMORY_REGION(block, bytes); }
+#else
+inline void MarkUsable(void* /*block*/, size_t /*bytes*/) {}
+inline void MarkFreed(void* /*block*/, size_t /*bytes*/) {}
+#endif
 
 }  // namespace aliquot::internal
