@@ -10,8 +10,8 @@
 //       return absl::OkStatus();
 //     });
 //   }
-//   const bool kTwice = RegisterOp({.name = "Twice", .forwards = {{0, 0}}, .prepare =
-//   PrepareTwice});
+//   const bool kTwice =
+//       RegisterOp({.name = "Twice", .forwards = {{0, 0}}, .prepare = PrepareTwice});
 #pragma once
 
 #include <functional>
@@ -90,6 +90,7 @@ class PrepareContext {
   const TensorType& input(int index) const { return *inputs_[index]; }
   int threads() const { return threads_; }
 
+  const Attributes& attributes() const { return node_.attributes; }
   template <typename T>
   const T& attribute(std::string_view name) const {
     return node_.attributes.Get<T>(name);
