@@ -1,0 +1,1 @@
+executable('write_trace', 'write_trace.cc', dependencies: core_dep)

@@ -1,0 +1,1 @@
+gtests += {'recorder': {'sources': files('recorder_test.cc'), 'dependencies': core_dep}}

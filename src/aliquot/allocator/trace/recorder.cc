@@ -181,6 +181,9 @@ class TraceRecorder::State {
     if (std::exchange(awaits_child_file_, false)) {
       path_ = WithProcessId(base_path_);
       Start();
+      if (file_ >= 0 && pooled_ > 0) {
+        encoder_->Add(Tag::kPoolGrew, {.bytes = static_cast<size_t>(pooled_)}, {}, 0, 0);
+      }
     }
     if (file_ < 0) return;
     if (event.step < 0) event.step = step_;
@@ -188,6 +191,8 @@ class TraceRecorder::State {
     encoder_->Add(tag, event, stack, time, ThreadNumber());
     if (tag == TagOf(EventKind::kAllocate)) live_ += event.bytes;
     if (tag == TagOf(EventKind::kRelease)) live_ -= event.bytes;
+    if (tag == Tag::kPoolGrew) pooled_ += event.bytes;
+    if (tag == Tag::kPoolShrank) pooled_ -= event.bytes;
     const bool new_peak = static_cast<int64_t>(live_ - written_peak_) >= kPeakMarginBytes;
     if (new_peak) written_peak_ = live_;
     // Forked children tend to leave by _exit(), so theirs is not buffered.
@@ -216,6 +221,7 @@ class TraceRecorder::State {
   int64_t step_ = -1;
   uint64_t started_ = 0;
   uint64_t written_at_ = 0;
+  int64_t pooled_ = 0;  // Held by recording allocators, which a child inherits.
   uint64_t live_ = 0;
   uint64_t written_peak_ = 0;
 };
