@@ -1,0 +1,1 @@
+gtests += {'guard': {'sources': files('guard_test.cc'), 'dependencies': core_dep}}
