@@ -14,13 +14,14 @@ namespace {
 
 using internal::Instruction;
 using internal::Program;
+using testing::AllOf;
 using testing::HasSubstr;
 using testing::Not;
 
 constexpr DType kFloat = DType::kFloat32;
 
 // Registers an op on floats whose output is shaped like its first input.
-bool Plant(const std::string& name, std::vector<Forward> forwards,
+void Plant(const std::string& name, std::vector<Forward> forwards,
            void (*body)(const float* x, const float* other, float* y, int64_t count),
            int inputs = 1) {
   const auto prepare = [body](PrepareContext& node) -> absl::StatusOr<Kernel> {
@@ -32,47 +33,48 @@ bool Plant(const std::string& name, std::vector<Forward> forwards,
       return absl::OkStatus();
     });
   };
-  return RegisterOp({.name = "Planted" + name,
+  RegisterOp({.name = "Planted" + name,
                      .inputs = {inputs},
                      .forwards = std::move(forwards),
                      .prepare = prepare});
 }
 
-const bool kPlanted[] = {
-    Plant("Copy", {}, [](auto x, auto, auto y, auto n) { std::copy_n(x, n, y); }),
+// Not at start-up, so that they do not pass for built-in ops.
+void PlantKernels() {
+    Plant("Copy", {}, [](auto x, auto, auto y, auto n) { std::copy_n(x, n, y); });
     Plant("Reverse", {{0, 0}},
           [](auto x, auto, auto y, auto n) {
             for (int64_t i = 0; i < n; ++i) y[i] = x[n - 1 - i];
-          }),
+          });
     Plant("WholeVectors", {},
           [](auto x, auto, auto y, auto n) {
             for (int64_t i = 0; i < RoundUp<int64_t>(n, 4); ++i) y[i] = i < n ? x[i] : 7;
-          }),
-    Plant("SkipsTail", {}, [](auto x, auto, auto y, auto n) { std::copy_n(x, n / 4 * 4, y); }),
+          });
+    Plant("SkipsTail", {}, [](auto x, auto, auto y, auto n) { std::copy_n(x, n / 4 * 4, y); });
     Plant("SpoilsInput", {},
           [](auto x, auto, auto y, auto n) {
             std::copy_n(x, n, y);
             const_cast<float*>(x)[1] = 7;
-          }),
+          });
     Plant("AssumesAlignment", {},
           [](auto x, auto, auto y, auto n) {
             const auto* aligned = x - reinterpret_cast<uintptr_t>(x) % 16 / sizeof(float);
             std::copy_n(aligned, n, y);
-          }),
+          });
     Plant(
         "AssumesDistinct", {},
         [](auto x, auto other, auto y, auto n) {
           for (int64_t i = 0; i < n; ++i) y[i] = x == other ? 0 : x[i] + other[i];
         },
-        2),
+        2);
     Plant(
         "LateSecondOperand", {{0, 0}, {1, 0}},
         [](auto x, auto other, auto y, auto n) {
           std::memmove(y, x, n * sizeof(float));
           for (int64_t i = 0; i < n; ++i) y[i] -= other[i];
         },
-        2),
-};
+        2);
+}
 
 Tensor Sample(Shape shape) {
   std::mt19937_64 random(shape.elements());
@@ -82,6 +84,8 @@ Tensor Sample(Shape shape) {
 // A graph on one input, compiled with no pass, whose program a test may then spoil.
 class PlantedFault : public testing::Test {
  protected:
+  static void SetUpTestSuite() { PlantKernels(); }
+
   ValueId Add(const char* name, const char* op, std::vector<ValueId> inputs) {
     const bool joins = op == std::string_view("Concat");
     return graph.AddNode(op, std::move(inputs), joins ? Attributes{{"axis", 0}} : Attributes{},
@@ -133,7 +137,7 @@ TEST_F(PlantedFault, AKernelOverwritesWhatItHasYetToRead) {
 
 TEST_F(PlantedFault, APassForwardsAnOperandThatIsGivenTwice) {
   const ValueId a = Fresh("a");
-  Compile({Add("sum", "Sum", {a, x, a})});
+  Compile({Add("sum", "Add", {a, a})});
   At("sum").outputs[0].forward_from = 0;
   Expect(Hazard::kOverwritesOwnInput, "sum", "a", 0, 24, "sum");
 }
@@ -152,7 +156,7 @@ TEST_F(PlantedFault, APlanRecyclesStorageWhileAViewLives) {
   Compile({Add("reader", "Add", {view, Add("neg", "Neg", {Fresh("b")})})});
   RegionOf("b").arena_offset = RegionOf("a").arena_offset + 8;
   program->arena_bytes += 64;
-  Expect(Hazard::kRecycledWhileLive, "neg", "view", 8, 24, "reader");
+  Expect(Hazard::kRecycledWhileLive, "b", "view", 8, 24, "reader");
 }
 
 TEST_F(PlantedFault, AVectorTailRunsIntoALiveNeighbour) {
@@ -231,17 +235,16 @@ TEST_F(PlantedFault, AReuseIsSafeOnlyInAnotherOrder) {
   Expect(Hazard::kUnordered, "relu", "a", 0, 24, "other");
 }
 
-TEST(CheckSharingTest, UndoesWhatAKernelDoesToAConstant) {
-  Graph graph;
+TEST_F(PlantedFault, CheckUndoesWhatAKernelDoesToAConstant) {
   const Tensor weights = Sample({6});
   const std::vector<float> before = ValuesOf(weights);
-  const ValueId gate = graph.AddNode("Neg", {graph.AddInput("x", kFloat, {1})});
+  const ValueId gate = graph.AddNode("Neg", {x});
   graph.outputs = {
       graph.AddNode("PlantedSpoilsInput", {graph.AddConstant(weights, "w")}, {}, "liar")};
   graph.nodes.back().after = {gate};
   const Model model = Must(Model::Create(graph));
   EXPECT_THAT(
-      HasSafeSharing(model, {{"x", Sample({1})}}).message(),
+      HasSafeSharing(model, {{"x", feed}}).message(),
       HasSubstr("wrong-owner: node 'liar' (PlantedSpoilsInput) writes to a feed or a constant\n"
                 "  makes:   'liar'\n  damages: 'w', bytes [4, 8)"));
   EXPECT_EQ(ValuesOf(weights), before);
@@ -256,6 +259,7 @@ std::string FaultsOf(const char* op, int inputs = 1) {
 }
 
 TEST(KernelKit, NamesTheArrangementThatBreaksAKernel) {
+  PlantKernels();
   EXPECT_TRUE(IsAliasingSafe({"PlantedCopy", {Sample({7})}}));
   EXPECT_THAT(FaultsOf("PlantedReverse"),
               HasSubstr("with input 0 free to be overwritten: overwrites-own-input"));

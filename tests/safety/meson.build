@@ -1,6 +1,6 @@
 gtests += {
   'safety': {
-    'sources': files('check_test.cc', 'random_graph.cc', 'stress_test.cc'),
+    'sources': files('check_test.cc', 'kernels_test.cc', 'random_graph.cc', 'stress_test.cc'),
     'dependencies': safety_dep,
   },
 }

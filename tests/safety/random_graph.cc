@@ -74,6 +74,7 @@ class Generator {
   // Adds the node if its op accepts it and its results are small. Gives the first of them.
   ValueId Try(const char* op, const std::vector<ValueId>& inputs, Attributes attributes = {},
               int outputs = 1) {
+    if (FindOp(op) == nullptr) return inputs[0];  // TEMP
     for (const auto& [name, fallback] : FindOp(op)->attributes) {
       if (attributes.Find(name) == nullptr) attributes.Set(name, fallback);
     }

@@ -40,18 +40,15 @@ class LatestWrites {
     runs_[{range.block, range.begin}] = {range.end, write};
   }
 
-  // The first run of `range` that a write numbered `since` or later has touched.
-  std::optional<std::pair<Range, size_t>> FirstSince(const Range& range, size_t since) const {
+  // Whether a write numbered `since` or later has touched `range`.
+  bool TouchedSince(const Range& range, size_t since) const {
     auto run = runs_.upper_bound({range.block, range.begin});
     if (run != runs_.begin()) --run;
     for (; run != runs_.end() && run->first < Address{range.block, range.end}; ++run) {
-      const Range common{run->first.first, std::max(range.begin, run->first.second),
-                         std::min(range.end, run->second.end)};
-      if (run->second.write >= since && common.Overlaps(range)) {
-        return std::pair(common, run->second.write);
-      }
+      const auto& [block, begin] = run->first;
+      if (run->second.write >= since && range.Overlaps({block, begin, run->second.end})) return true;
     }
-    return std::nullopt;
+    return false;
   }
 
  private:
@@ -111,6 +108,7 @@ class Verifier {
   };
   struct Write {
     const Instruction* writer;
+    Range range;
     ValueId value;
     ValueId over;  // The input, for a write in place.
   };
@@ -173,7 +171,7 @@ class Verifier {
 
   void Store(const Range& range, ValueId value, ValueId over = kNoValue) {
     latest_.Set(range, writes_.size());
-    writes_.push_back({current_, value, over});
+    writes_.push_back({current_, range, value, over});
   }
 
   void Feed(ValueId value, int slot, const Tensor& feed) {
@@ -200,12 +198,14 @@ class Verifier {
           .reader = CurrentReader();
       return;
     }
-    const auto spoiled = latest_.FirstSince(known.range, known.since);
-    if (!spoiled) {
+    if (!latest_.TouchedSince(known.range, known.since)) {
       ++report_.reads_proved;
       return;
     }
-    const Write& write = writes_[spoiled->second];
+    if (report_.findings.size() == kMaxFindings) return;
+    const Write& write =
+        *std::ranges::find_if(std::span(writes_).subspan(known.since),
+                              [&](const Write& each) { return each.range.Overlaps(known.range); });
     using Cause = std::pair<Hazard, std::string>;
     const auto [hazard, cause] =
         write.writer == current_ ? Cause(Hazard::kOverwritesOwnInput, "writes over its own operand")
@@ -216,8 +216,8 @@ class Verifier {
             : Cause(Hazard::kOverwritesAlias, Text("works in place on '", Name(write.over),
                                                    "', whose bytes have another name"));
     Finding& finding = Add(hazard, write.writer, write.value, operand.value, cause);
-    finding.begin = spoiled->first.begin - known.range.begin;
-    finding.end = spoiled->first.end - known.range.begin;
+    finding.begin = std::max(write.range.begin, known.range.begin) - known.range.begin;
+    finding.end = std::min(write.range.end, known.range.end) - known.range.begin;
     finding.reader = CurrentReader();
   }
 

@@ -1,0 +1,107 @@
+// Every registered op goes through the kit. Plain inputs are tried first; an op that accepts none of
+// them, or has a forward that they do not reach, needs an entry in Samples().
+#include <algorithm>
+
+#include "aliquot/safety/kernel_check.h"
+#include "tests/safety/random_graph.h"
+#include "tests/test_util.h"
+
+namespace aliquot {
+namespace {
+
+Tensor Random(Shape shape, DType dtype = DType::kFloat32, double low = -2) {
+  static std::mt19937_64 random(1);
+  return RandomTensor(random, std::move(shape), dtype, low, 2);
+}
+Tensor Positive(Shape shape) { return Random(std::move(shape), DType::kFloat32, 0.5); }
+Tensor List(const Ints& values) { return TensorOf<int64_t>({std::ssize(values)}, values); }
+Tensor Scalar(int64_t value) { return TensorOf<int64_t>({}, {value}); }
+
+// Inputs all alike, of each type, with sizes that leave a tail after any vector.
+std::vector<KernelSample> PlainSamples(const OpDef& op) {
+  std::vector<KernelSample> samples;
+  const int inputs = op.inputs.max == kUnbounded ? std::max(op.inputs.min, 3) : op.inputs.min;
+  const int outputs = op.outputs.max == kUnbounded ? 2 : op.outputs.min;
+  for (const DType dtype : {DType::kFloat32, DType::kFloat64, DType::kInt32, DType::kBool}) {
+    KernelSample& sample = samples.emplace_back(KernelSample{.op = op.name, .outputs = outputs});
+    for (int i = 0; i < inputs; ++i) sample.inputs.push_back(Random({3, 37}, dtype));
+  }
+  if (inputs != 2) return samples;
+  samples.push_back({op.name, {Random({3, 37}), Random({37})}, {}, outputs});
+  samples.push_back({op.name, {Random({3, 1}), Random({3, 37})}, {}, outputs});
+  return samples;
+}
+
+std::vector<KernelSample> Samples() {
+  const Tensor matrix = Random({3, 37});
+  const Tensor other = Random({3, 37});
+  const Tensor mask = Random({3, 37}, DType::kBool);
+  const Tensor image = Random({2, 4, 6, 10});
+  const auto channels = [] { return Positive({4}); };
+  return {
+      {"Cast", {matrix}, {{"to", 11}}},
+      {"Cast", {matrix}, {{"to", 1}}},
+      {"Clip", {matrix, TensorOf({}, {-1.0F}), TensorOf({}, {1.0F})}},
+      {"Concat", {matrix, other}, {{"axis", 0}}},
+      {"Concat", {matrix, other}, {{"axis", 1}}},
+      {"ConstantOfShape", {List({3, 5})}},
+      {"CumSum", {matrix, Scalar(1)}},
+      {"DepthToSpace", {image}, {{"blocksize", 2}}},
+      {"Expand", {matrix, List({2, 3, 37})}},
+      {"Gather", {matrix, List({2, 0})}},
+      {"GatherElements", {matrix, Random({3, 5}, DType::kInt64)}, {{"axis", 1}}},
+      {"GatherND", {matrix, TensorOf<int64_t>({2, 1}, {2, 0})}},
+      {"InstanceNormalization", {image, channels(), channels()}},
+      {"LRN", {image}, {{"size", 3}}},
+      {"Pad", {matrix, List({1, 2, 0, 1})}},
+      {"Range", {Scalar(1), Scalar(20), Scalar(3)}},
+      {"Reshape", {matrix, List({-1})}},
+      {"Resize", {image, {}, TensorOf({4}, {1.0F, 1.0F, 2.0F, 1.5F})}, {{"mode", "linear"}}},
+      {"ScatterND", {matrix, TensorOf<int64_t>({3, 1}, {2, 0, 1}), other}},
+      {"Slice", {matrix, List({1}), List({3})}},
+      {"Slice", {matrix, List({1}), List({30}), List({1}), List({2})}},
+      {"SpaceToDepth", {image}, {{"blocksize", 2}}},
+      {"Split", {matrix}, {{"axis", 1}}, 3},
+      {"Tile", {matrix, List({2, 2})}},
+      {"Unsqueeze", {matrix, List({1})}},
+      {"Where", {mask, matrix, other}},
+      //MORE
+  };
+}
+
+// Taken before any test runs, so that the ops that tests register are not among them.
+class BuiltInKernels : public testing::TestWithParam<const OpDef*> {};
+
+TEST_P(BuiltInKernels, KeepToTheirDeclaredAliasing) {
+  const OpDef& op = *GetParam();
+  int accepted = 0;
+  std::vector<Forward> reached;
+  const auto run = [&](const KernelSample& sample) {
+    const absl::StatusOr<KernelReport> report = CheckKernel(sample);
+    if (!report.ok()) return report.status();
+    ++accepted;
+    reached.insert(reached.end(), report->forwards.begin(), report->forwards.end());
+    for (const std::string& fault : report->faults) {
+      ADD_FAILURE() << "on " << sample.inputs[0].dtype() << sample.inputs[0].shape() << ", " << fault;
+    }
+    return absl::OkStatus();
+  };
+  for (const KernelSample& sample : PlainSamples(op)) run(sample).IgnoreError();
+  static const std::vector<KernelSample> samples = Samples();
+  for (const KernelSample& sample : samples) {
+    if (sample.op == op.name) EXPECT_EQ(run(sample), absl::OkStatus());
+  }
+
+  EXPECT_GT(accepted, 0) << "add a sample of " << op.name << " to " << __FILE__;
+  for (const Forward declared : op.forwards) {
+    EXPECT_TRUE(std::ranges::any_of(reached, [&](Forward each) {
+      return each.output == declared.output && (declared.input == kAnyInput || declared.input == each.input);
+    })) << "no sample lets output " << declared.output << " take input " << declared.input;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Registry, BuiltInKernels, testing::ValuesIn(RegisteredOps()),
+                         [](const auto& each) { return each.param->name; });
+
+}  // namespace
+}  // namespace aliquot
