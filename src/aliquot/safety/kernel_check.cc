@@ -144,18 +144,18 @@ class Trial {
     return bench;
   }
 
-  // Moves each tensor in the arena to one element past a boundary.
-  static void Misalign(Program& program) {
+  // Gives each region its own place in an arena: at a boundary, or one element past it.
+  static void LayOut(Program& program, bool aligned) {
     std::vector<size_t> shifts(program.regions.size());
     for (const internal::Instruction& instruction : program.instructions) {
       for (const internal::Result& result : instruction.outputs) {
-        if (result.home.allocated) shifts[result.home.region] = SizeOf(result.type->dtype);
+        if (result.home.allocated && !aligned) shifts[result.home.region] = SizeOf(result.type->dtype);
       }
     }
-    program.arena_bytes = 0;
     for (size_t i = 0; i < shifts.size(); ++i) {
       internal::Region& region = program.regions[i];
-      if (region.place != Place::kArena) continue;
+      if (region.place == Place::kOutput) continue;
+      region.place = Place::kArena;
       const size_t offset = RoundUp(program.arena_bytes, kAlignment) + shifts[i];
       region.arena_offset = static_cast<int64_t>(offset);
       program.arena_bytes = offset + region.bytes;
@@ -165,9 +165,9 @@ class Trial {
   absl::Status RunOne(const Arrangement& arrangement, bool aligned,
                       const internal::WatchedRun& expected, KernelReport& report) const {
     ALIQUOT_ASSIGN_OR_RETURN(const Bench bench, Build(arrangement));
-    const ModelOptions options{.threads = sample_.threads};
+    const ModelOptions options{.threads = sample_.threads, .plan = false};
     ALIQUOT_ASSIGN_OR_RETURN(const auto program, internal::Compile(bench.graph, options));
-    if (!aligned) Misalign(*program);
+    LayOut(*program, aligned);
     ALIQUOT_ASSIGN_OR_RETURN(const CheckReport check,
                              internal::CheckProgram(*program, options, bench.feeds));
     if (!check.findings.empty()) return Invalid(check.findings[0]);
