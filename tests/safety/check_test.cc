@@ -34,46 +34,42 @@ void Plant(const std::string& name, std::vector<Forward> forwards,
     });
   };
   RegisterOp({.name = "Planted" + name,
-                     .inputs = {inputs},
-                     .forwards = std::move(forwards),
-                     .prepare = prepare});
+              .inputs = {inputs},
+              .forwards = std::move(forwards),
+              .prepare = prepare});
 }
 
 // Not at start-up, so that they do not pass for built-in ops.
 void PlantKernels() {
-    Plant("Copy", {}, [](auto x, auto, auto y, auto n) { std::copy_n(x, n, y); });
-    Plant("Reverse", {{0, 0}},
-          [](auto x, auto, auto y, auto n) {
-            for (int64_t i = 0; i < n; ++i) y[i] = x[n - 1 - i];
-          });
-    Plant("WholeVectors", {},
-          [](auto x, auto, auto y, auto n) {
-            for (int64_t i = 0; i < RoundUp<int64_t>(n, 4); ++i) y[i] = i < n ? x[i] : 7;
-          });
-    Plant("SkipsTail", {}, [](auto x, auto, auto y, auto n) { std::copy_n(x, n / 4 * 4, y); });
-    Plant("SpoilsInput", {},
-          [](auto x, auto, auto y, auto n) {
-            std::copy_n(x, n, y);
-            const_cast<float*>(x)[1] = 7;
-          });
-    Plant("AssumesAlignment", {},
-          [](auto x, auto, auto y, auto n) {
-            const auto* aligned = x - reinterpret_cast<uintptr_t>(x) % 16 / sizeof(float);
-            std::copy_n(aligned, n, y);
-          });
-    Plant(
-        "AssumesDistinct", {},
-        [](auto x, auto other, auto y, auto n) {
-          for (int64_t i = 0; i < n; ++i) y[i] = x == other ? 0 : x[i] + other[i];
-        },
-        2);
-    Plant(
-        "LateSecondOperand", {{0, 0}, {1, 0}},
-        [](auto x, auto other, auto y, auto n) {
-          std::memmove(y, x, n * sizeof(float));
-          for (int64_t i = 0; i < n; ++i) y[i] -= other[i];
-        },
-        2);
+  Plant("Copy", {}, [](auto x, auto, auto y, auto n) { std::copy_n(x, n, y); });
+  Plant("Reverse", {{0, 0}}, [](auto x, auto, auto y, auto n) {
+    for (int64_t i = 0; i < n; ++i) y[i] = x[n - 1 - i];
+  });
+  Plant("WholeVectors", {}, [](auto x, auto, auto y, auto n) {
+    for (int64_t i = 0; i < RoundUp<int64_t>(n, 4); ++i) y[i] = i < n ? x[i] : 7;
+  });
+  Plant("SkipsTail", {}, [](auto x, auto, auto y, auto n) { std::copy_n(x, n / 4 * 4, y); });
+  Plant("SpoilsInput", {}, [](auto x, auto, auto y, auto n) {
+    std::copy_n(x, n, y);
+    const_cast<float*>(x)[1] = 7;
+  });
+  Plant("AssumesAlignment", {}, [](auto x, auto, auto y, auto n) {
+    const auto* aligned = x - reinterpret_cast<uintptr_t>(x) % 16 / sizeof(float);
+    std::copy_n(aligned, n, y);
+  });
+  Plant(
+      "AssumesDistinct", {},
+      [](auto x, auto other, auto y, auto n) {
+        for (int64_t i = 0; i < n; ++i) y[i] = x == other ? 0 : x[i] + other[i];
+      },
+      2);
+  Plant(
+      "LateSecondOperand", {{0, 0}, {1, 0}},
+      [](auto x, auto other, auto y, auto n) {
+        std::memmove(y, x, n * sizeof(float));
+        for (int64_t i = 0; i < n; ++i) y[i] -= other[i];
+      },
+      2);
 }
 
 Tensor Sample(Shape shape) {

@@ -1,5 +1,5 @@
-// Every registered op goes through the kit. Plain inputs are tried first; an op that accepts none of
-// them, or has a forward that they do not reach, needs an entry in Samples().
+// Every registered op goes through the kit. Plain inputs are tried first; an op that accepts none
+// of them, or has a forward that they do not reach, needs an entry in Samples().
 #include <algorithm>
 #include <set>
 
@@ -66,12 +66,13 @@ std::vector<KernelSample> Samples() {
       {"Tile", {matrix, List({2, 2})}},
       {"Unsqueeze", {matrix, List({1})}},
       {"Where", {mask, matrix, other}},
-      //MORE
+      // MORE
   };
 }
 
 // They declare the forwards of their family, but no input of theirs has the output's type.
-const std::set<std::string> kNumbersToBools = {"Greater", "GreaterOrEqual", "IsNaN", "Less", "LessOrEqual"};
+const std::set<std::string> kNumbersToBools = {"Greater", "GreaterOrEqual", "IsNaN", "Less",
+                                               "LessOrEqual"};
 
 class BuiltInKernels : public testing::TestWithParam<const OpDef*> {};
 
@@ -85,7 +86,8 @@ TEST_P(BuiltInKernels, KeepToTheirDeclaredAliasing) {
     ++accepted;
     reached.insert(reached.end(), report->forwards.begin(), report->forwards.end());
     for (const std::string& fault : report->faults) {
-      ADD_FAILURE() << "on " << sample.inputs[0].dtype() << sample.inputs[0].shape() << ", " << fault;
+      ADD_FAILURE() << "on " << sample.inputs[0].dtype() << sample.inputs[0].shape() << ", "
+                    << fault;
     }
     return absl::OkStatus();
   };
@@ -99,9 +101,13 @@ TEST_P(BuiltInKernels, KeepToTheirDeclaredAliasing) {
   EXPECT_GT(accepted, 0) << "add a sample of " << op.name << " to " << __FILE__;
   if (kNumbersToBools.contains(op.name)) return;
   for (const Forward declared : op.forwards) {
-    EXPECT_TRUE(std::ranges::any_of(reached, [&](Forward each) {
-      return each.output == declared.output && (declared.input == kAnyInput || declared.input == each.input);
-    })) << "no sample lets output " << declared.output << " take input " << declared.input;
+    EXPECT_TRUE(std::ranges::any_of(reached,
+                                    [&](Forward each) {
+                                      return each.output == declared.output &&
+                                             (declared.input == kAnyInput ||
+                                              declared.input == each.input);
+                                    }))
+        << "no sample lets output " << declared.output << " take input " << declared.input;
   }
 }
 

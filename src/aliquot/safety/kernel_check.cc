@@ -149,7 +149,8 @@ class Trial {
     std::vector<size_t> shifts(program.regions.size());
     for (const internal::Instruction& instruction : program.instructions) {
       for (const internal::Result& result : instruction.outputs) {
-        if (result.home.allocated && !aligned) shifts[result.home.region] = SizeOf(result.type->dtype);
+        if (result.home.allocated && !aligned)
+          shifts[result.home.region] = SizeOf(result.type->dtype);
       }
     }
     for (size_t i = 0; i < shifts.size(); ++i) {

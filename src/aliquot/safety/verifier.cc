@@ -46,7 +46,8 @@ class LatestWrites {
     if (run != runs_.begin()) --run;
     for (; run != runs_.end() && run->first < Address{range.block, range.end}; ++run) {
       const auto& [block, begin] = run->first;
-      if (run->second.write >= since && range.Overlaps({block, begin, run->second.end})) return true;
+      if (run->second.write >= since && range.Overlaps({block, begin, run->second.end}))
+        return true;
     }
     return false;
   }

@@ -1,5 +1,5 @@
-// Misuses memory on purpose, for a memory tool to catch: `misuse NAME`. Any other name does the same
-// work within bounds.
+// Misuses memory on purpose, for a memory tool to catch: `misuse NAME`. Any other name does the
+// same work within bounds.
 #include <string_view>
 
 #include "aliquot/allocator/arena.h"
