@@ -8,6 +8,7 @@
 
 #include "aliquot/allocator/best_fit.h"
 #include "aliquot/allocator/fork_safe_mutex.h"
+#include "aliquot/allocator/guard/poison.h"
 #include "aliquot/allocator/pages.h"
 
 namespace aliquot {
@@ -118,6 +119,8 @@ class ArenaCore {
     } catch (const std::bad_alloc&) {
       return false;
     }
+    if (new_bytes > bytes) Unpoison(static_cast<char*>(block) + bytes, new_bytes - bytes);
+    if (new_bytes < bytes) Poison(static_cast<char*>(block) + new_bytes, bytes - new_bytes);
     if (new_end < end) Give(space, {new_end, end});
     AddLive(static_cast<int64_t>(new_bytes - bytes));
     return true;
@@ -316,12 +319,12 @@ void* Arena::Allocate(size_t bytes, size_t alignment) {
       internal::IsSmall(bytes, alignment) && cache != nullptr && cache->BinFor(bytes).count > 0;
   void* block =
       cached ? cache->Pop(cache->BinFor(bytes), bytes) : core_->Allocate(bytes, alignment, cache);
-  if (block != nullptr) internal::MarkUsable(block, bytes);
+  if (block != nullptr) internal::Unpoison(block, bytes);
   return block;
 }
 
 void Arena::Deallocate(void* block, size_t bytes, size_t alignment) {
-  internal::MarkFreed(block, bytes);
+  internal::Poison(block, bytes);
   internal::ThreadCache* cache = internal::CacheFor(core_);
   if (internal::IsSmall(bytes, alignment) && cache != nullptr &&
       cache->BinFor(bytes).count < internal::kCacheDepth) {
@@ -331,10 +334,7 @@ void Arena::Deallocate(void* block, size_t bytes, size_t alignment) {
 }
 
 bool Arena::Resize(void* block, size_t bytes, size_t new_bytes, size_t alignment) {
-  internal::MarkFreed(block, bytes);
-  const bool resized = core_->Resize(block, bytes, new_bytes, alignment, internal::CacheFor(core_));
-  internal::MarkUsable(block, resized ? new_bytes : bytes);
-  return resized;
+  return core_->Resize(block, bytes, new_bytes, alignment, internal::CacheFor(core_));
 }
 
 AllocatorStats Arena::Stats() const { return core_->Stats(); }

@@ -3,13 +3,14 @@
 #include <algorithm>
 #include <vector>
 
+#include "aliquot/allocator/guard/poison.h"
 #include "aliquot/allocator/pages.h"
 
 namespace aliquot::internal {
 
 BestFit::~BestFit() {
   for (const auto& [end, begin] : mapped_.begins()) {
-    MarkUsable(Range{begin, end}.data(), end - begin);
+    Unpoison(Range{begin, end}.data(), end - begin);
     UnmapPages(Range{begin, end}.data(), end - begin);
   }
   DropReserve();
@@ -44,6 +45,7 @@ bool BestFit::GrowTo(uintptr_t end) {
   const Range added = Range{reserve_.begin, end}.Outer(pages_.page_bytes());
   if (added.end > reserve_.end || !CommitPages(added.data(), added.size())) return false;
   reserve_.begin = added.end;
+  Poison(added.data(), added.size());
   mapped_.Add(added);
   free_.Add(added);
   return true;
@@ -86,7 +88,7 @@ void BestFit::ReleaseAddresses() {
   for (const Range pages : vacant) {
     free_.Remove(pages);
     mapped_.Remove(pages);
-    MarkUsable(pages.data(), pages.size());
+    Unpoison(pages.data(), pages.size());
     UnmapPages(pages.data(), pages.size());
   }
 }

@@ -4,17 +4,11 @@
 #include <cstdlib>
 
 #include "aliquot/allocator/allocator.h"
+#include "aliquot/allocator/guard/poison.h"
 #include "aliquot/allocator/pages.h"
 
 namespace aliquot {
 namespace {
-
-// AddressSanitizer sees overruns and stale reads only in blocks that come straight from malloc.
-#ifdef __SANITIZE_ADDRESS__
-constexpr bool kSanitized = true;
-#else
-constexpr bool kSanitized = false;
-#endif
 
 // Blocks of this size and more are mappings of their own, so freeing one frees its memory.
 constexpr size_t kMappedBytes = size_t{128} << 10;
@@ -98,7 +92,8 @@ class SystemAllocator final : public Allocator {
 
  private:
   static bool UsesAlignedMalloc(size_t bytes, size_t alignment) {
-    if (kSanitized) return bytes < (size_t{1} << 30) && alignment <= internal::kHugePageBytes;
+    // AddressSanitizer and Valgrind see all misuse only in blocks that come straight from malloc.
+    if (internal::kMemoryToolIsWatching) return bytes < (size_t{1} << 30) && alignment <= internal::kHugePageBytes;
     return bytes < kMappedBytes && alignment > kAlignment;
   }
 

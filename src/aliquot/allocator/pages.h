@@ -3,11 +3,6 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
-
-#ifdef __SANITIZE_ADDRESS__
-#include <sanitizer/asan_interface.h>
-#endif
 
 namespace aliquot::internal {
 
@@ -43,14 +38,5 @@ void PurgePages(void* pages, size_t bytes);
 
 // Clears any range of private, anonymous memory without making more than its ends resident.
 void ZeroLazily(void* block, size_t bytes);
-
-// Tell AddressSanitizer which bytes of an allocator's own pages may be touched.
-#ifdef __SANITIZE_ADDRESS__
-inline void MarkUsable(void* block, size_t bytes) { ASAN_UNPOISON_MEMORY_REGION(block, bytes); }
-inline void MarkFreed(void* block, size_t bytes) { ASAN_POISON_MEMORY_REGION(block, bytes); }
-#else
-inline void MarkUsable(void* /*block*/, size_t /*bytes*/) {}
-inline void MarkFreed(void* /*block*/, size_t /*bytes*/) {}
-#endif
 
 }  // namespace aliquot::internal

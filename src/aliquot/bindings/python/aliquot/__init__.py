@@ -1,0 +1,42 @@
+"""Memory for tensor programs.
+
+``python -m aliquot train.py`` runs a script with aliquot as the allocator of NumPy, PyTorch and
+ONNX Runtime, and `install` does the same from inside. `Scope` makes concatenation free, `plan`
+packs buffers with known lifetimes, and `Model` runs ONNX and TensorFlow graphs.
+"""
+
+from aliquot import _core
+from aliquot._core import Tensor
+from aliquot._install import (
+    CheckError,
+    Stats,
+    hooked,
+    install,
+    installed,
+    stats,
+    step,
+    trim,
+    uninstall,
+)
+from aliquot._plan import Buffer, Plan, plan, validate_plan
+from aliquot._scope import Scope
+
+__version__ = _core.version
+
+__all__ = [
+    "Buffer",
+    "CheckError",
+    "Plan",
+    "Scope",
+    "Stats",
+    "Tensor",
+    "hooked",
+    "install",
+    "installed",
+    "plan",
+    "stats",
+    "step",
+    "trim",
+    "uninstall",
+    "validate_plan",
+]

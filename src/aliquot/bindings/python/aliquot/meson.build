@@ -1,0 +1,31 @@
+# The build folder that mirrors this one is the whole package, ready to import.
+package_dir = python.get_install_dir(pure: false) / 'aliquot'
+python_headers = python_dep.partial_dependency(compile_args: true, includes: true)
+
+foreach name : [
+  '__init__.py', '__main__.py', '_core.pyi', '_hosts.py', '_imports.py', '_install.py', '_plan.py',
+  '_scope.py', '_sizes.py', '_torch_shim.py', 'host_table.h', 'py.typed', 'torch_shim.cpp',
+]
+  custom_target(name, input: name, output: name, command: ['cp', '@INPUT@', '@OUTPUT@'],
+                build_by_default: true, install: get_option('python'), install_dir: package_dir,
+                install_tag: 'python-runtime')
+endforeach
+
+interop_lib = static_library('aliquot-python-static', '../interop.cc', '../tensor_object.cc',
+                             dependencies: [core_dep, python_headers])
+extensions = {
+  '_core': {
+    'sources': files('../core_module.cc', '../hooks.cc', '../host_memory.cc', '../stacks.cc'),
+    'dependencies': core_dep,
+  },
+}
+
+# Hosts keep pointers into the code until the process ends, so it is never unloaded.
+exports = meson.current_source_dir() / '../exports.map'
+foreach name, extension : extensions
+  shared_module(name, extension['sources'], name_prefix: '', name_suffix: 'abi3.so',
+                dependencies: [extension['dependencies'], python_headers], link_with: interop_lib,
+                link_args: ['-Wl,-z,nodelete', '-Wl,--version-script=' + exports],
+                install: get_option('python'), install_dir: package_dir,
+                install_tag: 'python-runtime')
+endforeach
