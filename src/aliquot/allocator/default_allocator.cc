@@ -93,7 +93,8 @@ class SystemAllocator final : public Allocator {
  private:
   static bool UsesAlignedMalloc(size_t bytes, size_t alignment) {
     // AddressSanitizer and Valgrind see all misuse only in blocks that come straight from malloc.
-    if (internal::kMemoryToolIsWatching) return bytes < (size_t{1} << 30) && alignment <= internal::kHugePageBytes;
+    if (internal::kMemoryToolIsWatching)
+      return bytes < (size_t{1} << 30) && alignment <= internal::kHugePageBytes;
     return bytes < kMappedBytes && alignment > kAlignment;
   }
 

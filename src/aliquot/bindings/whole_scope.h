@@ -15,9 +15,8 @@ struct WholeScope {
 
 inline absl::StatusOr<WholeScope> MakeWholeScope(DType dtype, const std::vector<Shape>& shapes,
                                                  bool padded, Allocator& allocator) {
-  ALIQUOT_ASSIGN_OR_RETURN(
-      const ScopeLayout layout,
-      padded ? ScopeLayout::Padded(dtype, shapes) : ScopeLayout::Unpadded(dtype, shapes));
+  ALIQUOT_ASSIGN_OR_RETURN(const ScopeLayout layout, padded ? ScopeLayout::Padded(dtype, shapes)
+                                                            : ScopeLayout::Unpadded(dtype, shapes));
   ScopedAllocatorContainer container(allocator);
   ALIQUOT_RETURN_IF_ERROR(container.AddScope(0, layout));
   WholeScope scope;

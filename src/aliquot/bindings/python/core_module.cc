@@ -58,8 +58,9 @@ Object MakeScope(PyObject* args) {
   PyObject *shapes = nullptr, *joined_shape = nullptr;
   int padded = 0;
   Parse(args, "sOpO", &dtype, &shapes, &padded, &joined_shape);
-  internal::WholeScope scope = ValueOrRaise(internal::MakeWholeScope(
-      ToDType(dtype), ToVector(shapes, ToShape), padded != 0, HostMemory::Get().InstalledOrDefault()));
+  internal::WholeScope scope =
+      ValueOrRaise(internal::MakeWholeScope(ToDType(dtype), ToVector(shapes, ToShape), padded != 0,
+                                            HostMemory::Get().InstalledOrDefault()));
   if (joined_shape != Py_None) {
     scope.joined = ValueOrRaise(scope.joined.Reshape(ToShape(joined_shape)));
   }

@@ -27,7 +27,8 @@ std::string TextOf(PyObject* code, const char* attribute) {
 const Names& NamesOf(PyFrameObject* frame) {
   Object code(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
   PyObject* const key = code.get();
-  if (const auto found = names_by_code.find(key); found != names_by_code.end()) return found->second;
+  if (const auto found = names_by_code.find(key); found != names_by_code.end())
+    return found->second;
   std::string file = TextOf(key, "co_filename");
   const bool hidden = file.starts_with(hidden_prefix) || file.starts_with("<frozen ");
   Names names{std::move(code), std::move(file), TextOf(key, "co_qualname"), hidden};

@@ -31,10 +31,23 @@ struct TypeCodes {
 TypeCodes CodesOf(DType dtype) {
   enum : uint8_t { kInt = 0, kUint = 1, kFloat = 2, kBfloat = 4, kComplex = 5, kBool = 6 };
   // In the order of DType's numbers.
-  constexpr TypeCodes kCodes[] = {
-      {}, {"f", kFloat}, {"B", kUint}, {"b", kInt}, {"H", kUint}, {"h", kInt}, {"i", kInt},
-      {"l", kInt}, {}, {"?", kBool}, {"e", kFloat}, {"d", kFloat}, {"I", kUint}, {"L", kUint},
-      {"Zf", kComplex}, {"Zd", kComplex}, {nullptr, kBfloat}};
+  constexpr TypeCodes kCodes[] = {{},
+                                  {"f", kFloat},
+                                  {"B", kUint},
+                                  {"b", kInt},
+                                  {"H", kUint},
+                                  {"h", kInt},
+                                  {"i", kInt},
+                                  {"l", kInt},
+                                  {},
+                                  {"?", kBool},
+                                  {"e", kFloat},
+                                  {"d", kFloat},
+                                  {"I", kUint},
+                                  {"L", kUint},
+                                  {"Zf", kComplex},
+                                  {"Zd", kComplex},
+                                  {nullptr, kBfloat}};
   return kCodes[static_cast<size_t>(dtype)];
 }
 

@@ -1,5 +1,5 @@
-// Makes aliquot PyTorch's CPU allocator. That is a C++ interface with no stable ABI, so this file is
-// compiled against the user's own PyTorch, on first use.
+// Makes aliquot PyTorch's CPU allocator. That is a C++ interface with no stable ABI, so this file
+// is compiled against the user's own PyTorch, on first use.
 #include <c10/core/CPUAllocator.h>
 
 #include "host_table.h"
@@ -25,8 +25,8 @@ class AliquotAllocator final : public c10::Allocator {
       if (block == nullptr) c10::profiledCPUMemoryReporter().OutOfMemory(bytes);
       // Tools that retry with a smaller batch look for the first words.
       TORCH_CHECK_WITH(OutOfMemoryError, block != nullptr,
-                       "DefaultCPUAllocator: can't allocate memory: aliquot has no room for ", bytes,
-                       " bytes");
+                       "DefaultCPUAllocator: can't allocate memory: aliquot has no room for ",
+                       bytes, " bytes");
       c10::profiledCPUMemoryReporter().New(block, bytes);
     }
     return {block, block, Free, c10::Device(c10::DeviceType::CPU)};
