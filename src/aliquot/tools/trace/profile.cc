@@ -81,7 +81,7 @@ void Profile::Visit(const TraceEvent& event) {
   }
 }
 
-size_t Profile::OwnerOf(const Label& label) {
+inline size_t Profile::OwnerOf(const Label& label) {
   const bool wants_text = group_by_ == GroupBy::kNode || group_by_ == GroupBy::kOp;
   TextId name = group_by_ == GroupBy::kOp ? label.op : label.node;
   FrameId stack = 0;
@@ -92,13 +92,17 @@ size_t Profile::OwnerOf(const Label& label) {
     name = label.tensor;
   }
   const size_t key = stack != 0 ? 2 * size_t{stack} + 1 : 2 * size_t{name};
-  if (key >= owner_numbers_.size()) owner_numbers_.resize(2 * key + 1);
-  if (owner_numbers_[key] == 0) {
-    owners_.push_back({.name = name, .stack = stack, .op = name == label.node ? label.op : 0});
-    live_.push_back(0);
-    owner_numbers_[key] = owners_.size();
+  if (key >= owner_numbers_.size() || owner_numbers_[key] == 0) {
+    AddOwner(key, name, stack, name == label.node ? label.op : 0);
   }
   return owner_numbers_[key] - 1;
+}
+
+void Profile::AddOwner(size_t key, TextId name, FrameId stack, TextId op) {
+  if (key >= owner_numbers_.size()) owner_numbers_.resize(2 * key + 1);
+  owners_.push_back({.name = name, .stack = stack, .op = op});
+  live_.push_back(0);
+  owner_numbers_[key] = owners_.size();
 }
 
 void Profile::MissedTable::Add(size_t owner, const TraceEvent& event) {

@@ -96,6 +96,7 @@ class Profile final : public Visitor {
   void Begin() override;
   void Visit(const TraceEvent& event) override;
   size_t OwnerOf(const Label& label);
+  void AddOwner(size_t key, TextId name, FrameId stack, TextId op);
 
   Replay& replay_;
   GroupBy group_by_;

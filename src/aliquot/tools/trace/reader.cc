@@ -23,6 +23,17 @@ constexpr uint64_t kAddressLimit = uint64_t{1} << 61;
 constexpr std::chrono::milliseconds kProgressInterval(300);
 constexpr const char* kEraseLine = "\r\033[K";
 
+inline uint64_t ReadVarint(const char*& at) {
+  uint64_t value = 0;
+#pragma GCC unroll 10
+  for (int shift = 0; shift < 64; shift += 7) {
+    const auto byte = static_cast<uint8_t>(*at++);
+    value |= uint64_t{byte & 0x7fU} << shift;
+    if (byte < 0x80) break;
+  }
+  return value;
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Reader>> Reader::Open(const std::string& path) {
@@ -56,13 +67,13 @@ absl::Status Reader::ReadHeader() {
     return Invalid(path_, ": not an aliquot trace", next_ == end_ ? ": the file is empty" : "");
   }
   next_ += kMagic.size();
-  const uint64_t version = ReadVarint();
+  const uint64_t version = ReadVarint(next_);
   if (version > kVersion) {
     return Unsupported(path_, ": the trace has format version ", version,
                        ", which is newer than this aliquot, which reads version ", kVersion);
   }
-  process_ = ReadVarint();
-  started_ = ReadVarint();
+  process_ = ReadVarint(next_);
+  started_ = ReadVarint(next_);
   if (next_ > end_) return Invalid(path_, ": the trace was cut off within its header");
   if (version == 0) return Invalid(path_, ": not an aliquot trace: there is no format version 0");
   return absl::OkStatus();
@@ -79,18 +90,6 @@ void Reader::Refill() {
   end_ = next_ + kept + added;
   std::memset(buffer_.data() + kept + added, 0, kMaxRecordBytes);
   ShowProgress();
-}
-
-inline uint64_t Reader::ReadVarint() {
-  const char* at = next_;
-  uint64_t value = 0;
-  for (int shift = 0; shift < 64; shift += 7) {
-    const auto byte = static_cast<uint8_t>(*at++);
-    value |= uint64_t{byte & 0x7fU} << shift;
-    if (byte < 0x80) break;
-  }
-  next_ = at;
-  return value;
 }
 
 bool Reader::Next(TraceEvent& event) {
@@ -111,7 +110,7 @@ bool Reader::Next(TraceEvent& event) {
 }
 
 bool Reader::ReadText() {
-  const uint64_t length = ReadVarint();
+  const uint64_t length = ReadVarint(next_);
   if (!CheckWhole()) return false;
   if (length > kMaxTextBytes) return Damaged(Text("a text is over ", kMaxTextBytes, " bytes"));
   next_ += length;
@@ -121,10 +120,10 @@ bool Reader::ReadText() {
 }
 
 bool Reader::ReadFrame() {
-  const uint64_t caller = ReadVarint();
-  const uint64_t file = ReadVarint();
-  const uint64_t function = ReadVarint();
-  const uint64_t line = ReadVarint();
+  const uint64_t caller = ReadVarint(next_);
+  const uint64_t file = ReadVarint(next_);
+  const uint64_t function = ReadVarint(next_);
+  const uint64_t line = ReadVarint(next_);
   if (!CheckWhole()) return false;
   if (caller >= frames_.size() || std::max(file, function) >= texts_.size()) {
     return Damaged("a frame uses an id that is not defined");
@@ -137,17 +136,18 @@ bool Reader::ReadFrame() {
 }
 
 bool Reader::ReadEvent(Tag tag, TraceEvent& event) {
-  const uint64_t changed = ReadVarint();
+  const char* at = next_;
+  const uint64_t changed = ReadVarint(at);
   const uint64_t time_before = row_[kTime];
   for (uint64_t rest = changed % (1U << kFieldCount); rest != 0; rest &= rest - 1) {
-    row_[std::countr_zero(rest)] += UnZigZag(ReadVarint());
+    row_[std::countr_zero(rest)] += UnZigZag(ReadVarint(at));
   }
+  next_ = at;
   if (!CheckWhole()) return false;
   if (changed >> kFieldCount != 0) return Damaged("an event has unknown fields");
   if (row_[kTime] < time_before) return Damaged("time runs backwards");
-  if (row_[kStack] >= frames_.size() ||
-      std::max({row_[kTensor], row_[kType], row_[kNode], row_[kOp], row_[kSourceTensor]}) >=
-          texts_.size()) {
+  const auto defined = [&](auto... fields) { return ((row_[fields] < texts_.size()) && ...); };
+  if (row_[kStack] >= frames_.size() || !defined(kTensor, kType, kNode, kOp, kSourceTensor)) {
     return Damaged("an event uses an id that is not defined");
   }
   if (tag != Tag::kFailure && (row_[kAddress] | row_[kBytes]) >= kAddressLimit) {

@@ -58,7 +58,6 @@ class Reader {
 
   absl::Status ReadHeader();
   void Refill();
-  uint64_t ReadVarint();
   bool ReadText();
   bool ReadFrame();
   bool ReadEvent(Tag tag, TraceEvent& event);
