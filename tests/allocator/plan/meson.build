@@ -1,0 +1,1 @@
+gtests += {'plan': {'sources': files('planner_test.cc'), 'dependencies': core_dep}}

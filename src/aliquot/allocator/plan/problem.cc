@@ -226,6 +226,33 @@ std::vector<int64_t> Load(const std::vector<Item>& items, int sections, int64_t 
   return load;
 }
 
+// The peak in whole grains, less the padding that the topmost piece can do without.
+int64_t PaddedPeak(const std::vector<Item>& items, int sections, int64_t grain) {
+  const std::vector<int64_t> load = Load(items, sections, grain);
+  const int fullest = static_cast<int>(std::ranges::max_element(load) - load.begin());
+  int64_t padding = 0;
+  for (const Item& item : items) {
+    for (const Piece& piece : item.pieces) {
+      if (piece.first > fullest || fullest >= piece.last) continue;
+      padding = std::max(padding, RoundUp(piece.high, grain) - piece.high);
+    }
+  }
+  return load[fullest] - padding;
+}
+
+int64_t Unit(const std::vector<Item>& items) {
+  int64_t unit = 0;
+  for (const Item& item : items) {
+    unit = std::gcd(std::gcd(unit, item.size), item.pin.value_or(item.residue));
+    for (const Piece& piece : item.pieces) unit = std::gcd(std::gcd(unit, piece.low), piece.high);
+  }
+  // Aligning a multiple of the unit must give another.
+  const auto suits = [&](const Item& item) {
+    return unit % item.alignment == 0 || item.alignment % unit == 0;
+  };
+  return unit > 0 && std::ranges::all_of(items, suits) ? unit : 1;
+}
+
 }  // namespace
 
 absl::StatusOr<Problem> Problem::From(const std::vector<PlanBuffer>& buffers) {
@@ -235,22 +262,23 @@ absl::StatusOr<Problem> Problem::From(const std::vector<PlanBuffer>& buffers) {
   ALIQUOT_RETURN_IF_ERROR(CheckPins(buffers, problem));
   const int sections = CutPieces(buffers, problem);
   SortItems(problem);
-
-  int64_t grain = 0;
-  for (const Item& item : problem.items) {
-    grain = std::gcd(grain, item.pin.value_or(std::gcd(item.alignment, item.residue)));
-    problem.bound = std::max(problem.bound, item.pin.value_or(item.residue) + item.size);
-  }
-  problem.grain = std::max<int64_t>(grain, 1);
-  problem.load = Load(problem.items, sections, 1);
-  for (const int64_t bytes : problem.load) problem.peak = std::max(problem.peak, bytes);
-  problem.bound = std::max(problem.bound, problem.peak);
-  if (problem.grain > 1) {
-    for (const int64_t bytes : Load(problem.items, sections, problem.grain)) {
-      problem.bound = std::max(problem.bound, bytes - problem.grain + 1);
-    }
-  }
+  problem.Measure(sections);
   return problem;
+}
+
+void Problem::Measure(int sections) {
+  grain = 0;
+  bound = 0;
+  for (const Item& item : items) {
+    grain = std::gcd(grain, item.pin.value_or(std::gcd(item.alignment, item.residue)));
+    bound = std::max(bound, item.pin.value_or(item.residue) + item.size);
+  }
+  grain = std::max<int64_t>(grain, 1);
+  unit = Unit(items);
+  load = Load(items, sections, 1);
+  peak = load.empty() ? 0 : std::ranges::max(load);
+  bound = std::max(bound, peak);
+  if (grain > 1 && sections > 0) bound = std::max(bound, PaddedPeak(items, sections, grain));
 }
 
 int64_t Problem::Height(const Offsets& offsets) const {

@@ -57,6 +57,9 @@ struct Problem {
   // Fails as PlanArena does.
   static absl::StatusOr<Problem> From(const std::vector<PlanBuffer>& buffers);
 
+  // Works out the fields below `members` from the items.
+  void Measure(int sections);
+
   int sections() const { return static_cast<int>(load.size()); }
   int64_t Height(const Offsets& offsets) const;
 
@@ -64,6 +67,7 @@ struct Problem {
   std::vector<Member> members;  // One for each buffer.
   std::vector<int64_t> load;    // Live bytes in each section.
   int64_t grain = 1;            // Divides every offset that an item can have.
+  int64_t unit = 1;             // Divides the height of any plan in which nothing can sink.
   int64_t peak = 0;             // Of `load`.
   int64_t bound = 0;            // No plan is lower: the peak, raised for padding and pins.
 };
