@@ -103,8 +103,8 @@ def test_names_stay_text(page, show):
 
 def test_a_large_trace_is_merged_but_keeps_its_peak(page, show):
     trace = Trace()
-    for i in range(35_000):
-        size = 5000 if i == 20_000 else 100
+    for i in range(25_000):
+        size = 5000 if i == 10_000 else 100
         trace.add("allocate", 8192 * (i % 50), size, node="spike" if size > 100 else "small")
         trace.add("release", 8192 * (i % 50), size)
     show(trace)

@@ -15,7 +15,7 @@ namespace aliquot::tools::trace {
 namespace {
 
 constexpr size_t kMaxPoints = 8192;
-constexpr size_t kMaxBlocks = 30'000;
+constexpr size_t kMaxBlocks = 20'000;
 constexpr size_t kMaxPeakBlocks = 10'000;
 constexpr size_t kMaxCells = 8192;
 constexpr size_t kMaxOthers = 5000;  // Each of views, notes, holds and steps.

@@ -8,7 +8,8 @@ const PALETTE = ["#4c83d6", "#ec9a3c", "#4fae7b", "#a679d2", "#3fb3c4", "#d9739f
 const PLACES = ["heap", "arena", "output", "read-only"];
 const [COPY, REFUSAL, FAILURE] = [0, 1, 2];
 const MARGIN = { left: 72, right: 12 };
-const MAX_ROWS = 300;
+const MAX_ROWS = 200;
+const DIMMED = 0.13;
 
 // ---- Helpers
 
@@ -75,9 +76,12 @@ function label([tensor, type, node, op, stack]) {
 
 function shape(row) {
   const [since, until, address, bytes, place, step, born, backing, backingBytes, source, isJoin] = row.slice(5);
-  return Object.assign(label(row), {
+  const { tensor, type, op, stack, owner, what, family, colour, matches } = label(row);
+  return {  // One literal with every field: objects built up in pieces are several times slower.
+    tensor, type, op, stack, owner, what, family, colour, matches,
     since, until, address, bytes, place, step, born, backing, backingBytes, isJoin, source: data.texts[source],
-  });
+    isForward: false, offset: NaN, from: NaN, to: NaN,
+  };
 }
 
 const blocks = data.blocks.map(shape).sort((a, b) => a.since - b.since);
@@ -155,7 +159,7 @@ const wholeX = () => [axisOf(points[0].tick), Math.max(axisOf(points.at(-1).tick
 function setAxis(byTime) {
   state.byTime = byTime;
   for (const item of placed) [item.from, item.to] = [axisOf(item.since), axisOf(item.until)];
-  showAll();
+  state.x = wholeX();
 }
 
 function showAll() {
@@ -327,11 +331,16 @@ function drawTimeline() {
 
 function drawBlocks(pen, visible) {
   const [fills, edge] = [colours(), theme("page")];
-  visible(blocks, (block, [x, y, width, height]) => {
-    pen.globalAlpha = block.matches ? 1 : 0.13;
-    pen.fillStyle = fills[block.colour];
-    pen.fillRect(x, y, width, height);
-    if (width < 4 || height < 3) return;
+  const roomy = [];
+  for (const members of groupBy(blocks, (block) => 2 * block.colour + block.matches).values()) {
+    Object.assign(pen, { fillStyle: fills[members[0].colour], globalAlpha: members[0].matches ? 1 : DIMMED });
+    visible(members, (block, box) => {
+      pen.fillRect(box[0], box[1], box[2], box[3]);
+      if (box[2] >= 4 && box[3] >= 3) roomy.push(block);
+    });
+  }
+  visible(roomy, (block, [x, y, width, height]) => {
+    pen.globalAlpha = block.matches ? 1 : DIMMED;
     // The tensors of a chain are not parted by an edge, and an arrow leads into each.
     pen.fillStyle = edge;
     pen.fillRect(x, y, width, 0.6);
@@ -371,9 +380,9 @@ let mapImage = null;  // Without the hovered item, so that hovering need not dra
 function drawMap() {
   const canvas = byId("map");
   const [plot, pen] = [plotOf(canvas), penOf(canvas)];
-  const visible = (items, draw) => items.forEach((item) => {
+  const visible = (items, paint) => items.forEach((item) => {
     const box = boxOf(plot, item);
-    if (box) draw(item, box);
+    if (box) paint(item, box);
   });
   drawByteAxis(pen, plot, state.y, plot.py);
   pen.fillStyle = theme("panel");
@@ -414,13 +423,16 @@ function drawHovered() {
 
 let pendingFrame = 0;
 
+function draw() {
+  cancelAnimationFrame(pendingFrame);
+  pendingFrame = 0;
+  drawTimeline();
+  drawMap();
+  drawHovered();
+}
+
 function redraw() {
-  pendingFrame ||= requestAnimationFrame(() => {
-    pendingFrame = 0;
-    drawTimeline();
-    drawMap();
-    drawHovered();
-  });
+  pendingFrame ||= requestAnimationFrame(draw);
 }
 
 // ---- Words
@@ -643,7 +655,10 @@ fillHeader();
 listen(byId("timeline"));
 listen(byId("map"));
 byId("search").oninput = (event) => search(event.target.value);
-byId("axis").onchange = (event) => setAxis(event.target.value === "time");
+byId("axis").onchange = (event) => {
+  setAxis(event.target.value === "time");
+  redraw();
+};
 byId("peak").onclick = () => chooseMoment(peak.tick);
 byId("reset").onclick = showAll;
 for (const button of byId("tabs").children) {
@@ -652,7 +667,7 @@ for (const button of byId("tabs").children) {
     fillTable();
   };
 }
-new ResizeObserver(redraw).observe(byId("map"));
+new ResizeObserver(draw).observe(byId("map"));  // Also draws the first picture.
 matchMedia("(prefers-color-scheme: dark)").onchange = redraw;
 setAxis(true);
 fillTable();
