@@ -58,18 +58,17 @@ function element(tag, properties, ...children) {
 // ---- The trace
 
 const frames = data.frames.map(([caller, file, name, line, site]) => ({
-  caller, site,
-  text: `${data.texts[file]}:${line} (${data.texts[name]})`,
-  brief: `${data.texts[file].split("/").pop()}:${line} (${data.texts[name]})`,
+  caller, site, name: data.texts[name],
+  text: `${data.texts[file].split(/\/(?:site|dist)-packages\//).pop()}:${line} (${data.texts[name]})`,
+  brief: `${data.texts[file].split("/").pop()}:${line} (${data.texts[name].split(".").pop()})`,
 }));
 
 function label([tensor, type, node, op, stack]) {
   const { texts } = data;
   const owner = texts[node] || (stack ? frames[frames[stack].site].brief : "");
-  const call = stack ? frames[stack].brief : "";
   return {
     tensor: texts[tensor], type: texts[type], op: texts[op], stack, owner,
-    what: texts[type] || (call !== owner ? call : ""),
+    what: texts[type] || (stack && frames[stack].brief !== owner ? frames[stack].name : ""),
     family: texts[op] || owner, colour: PALETTE.length, matches: true,
   };
 }
@@ -124,10 +123,12 @@ function interpolate(value, from, to) {
 }
 const timeOf = (tick) => interpolate(tick, "tick", "time");
 
-// The families that take the most room get the colours.
+// The families that take the most room get the colours. The longest-lived lie lowest in the timeline.
 const families = [...groupBy(blocks.filter((block) => block.family), (block) => block.family)]
   .map(([name, members]) => ({ name, members, area: sum(members, (b) => b.bytes * (b.until - b.since)) }))
-  .sort((a, b) => b.area - a.area).slice(0, PALETTE.length);
+  .sort((a, b) => b.area - a.area).slice(0, PALETTE.length)
+  .map((family) => ({ ...family, lifetime: family.area / sum(family.members, (b) => b.bytes) }))
+  .sort((a, b) => b.lifetime - a.lifetime);
 families.forEach(({ members }, colour) => members.forEach((block) => { block.colour = colour; }));
 
 // The map leaves out the addresses that were never used: `offset` counts only the others.
@@ -250,7 +251,7 @@ function line(pen, ...corners) {
 // Labels the vertical axis, and keeps further drawing inside the plot.
 function drawByteAxis(pen, plot, [low, high], py) {
   Object.assign(pen, { fillStyle: theme("faint"), strokeStyle: theme("panel"), textAlign: "right" });
-  for (const bytes of marks(low, high, Math.max(2, (plot.bottom - plot.top) / 50), 2)) {
+  for (const bytes of marks(low, high, Math.max(2, (plot.bottom - plot.top) / 32), 2)) {
     pen.fillText(formatBytes(bytes).replace(/\.00/, ""), plot.left - 6, clamp(py(bytes), 6, plot.bottom));
     line(pen, [plot.left, py(bytes)], [plot.right, py(bytes)]);
   }
@@ -353,7 +354,7 @@ function drawBlocks(pen, visible) {
       pen.fill();
     }
     if (width < 64 || height < 13) return;
-    const [name, room] = [block.tensor || block.owner, Math.floor((width - 14) / 6.2)];
+    const [name, room] = [block.tensor || block.what || block.owner, Math.floor((width - 14) / 6.2)];
     pen.fillText(name.length > room ? `\u2026${name.slice(1 - room)}` : name, x + 8, y + height / 2, width - 10);
   });
 }
@@ -501,7 +502,7 @@ const NOTE_COLUMNS = [SIZE, { ...OWNER, swatch: false }, { title: "Why", value: 
 const TABS = {
   blocks: {
     rows: liveBlocks,
-    columns: [SIZE, OWNER, { title: "What", width: 150, value: (row) => row.what }],
+    columns: [SIZE, OWNER, { title: "What", width: 160, value: (row) => row.what }],
   },
   owners: {
     rows: () => [...groupBy(liveBlocks(), (block) => block.owner).values()].map((members) => (
