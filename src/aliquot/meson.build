@@ -39,6 +39,7 @@ if with_runtime
   subdir('ops')
   subdir('ops/tensor')
   subdir('ops/dnn')
+  subdir('ops/cut')
   subdir('ops/training')
   # Ops and passes register themselves, so every object is linked.
   runtime_lib = static_library('aliquot-runtime-static', runtime_sources,

@@ -3,8 +3,8 @@
 #include <stdexcept>
 
 #include "aliquot/ops/elementwise.h"
+#include "aliquot/ops/rewriter.h"
 #include "aliquot/ops/simd.h"
-#include "aliquot/runtime/pass.h"
 
 namespace aliquot::ops {
 namespace {
@@ -95,33 +95,20 @@ absl::StatusOr<ElementLoop> WhereLoop(const PrepareContext& node) {
 
 // Sum, Mean, Max and Min of any number of inputs become chains of ops with two, so that each step
 // can work in place and each input can go as soon as it is used.
-absl::Status ChainVariadicOps(Graph& graph, const ModelOptions& /*options*/) {
-  for (size_t index = 0, count = graph.nodes.size(); index < count; ++index) {
-    const Node& found = graph.nodes[index];
-    const bool adds = found.op == "Sum" || found.op == "Mean";
-    if (!adds && ((found.op != "Max" && found.op != "Min") || found.inputs.size() == 2)) continue;
-    Node node = found;
-    const std::vector<ValueId> terms = node.inputs;
-    if (terms.empty()) return Invalid("node '", node.name, "' (", node.op, "): it has no inputs");
-    const bool is_mean = node.op == "Mean";
-    if (adds) node.op = "Add";
-    ValueId partial = terms[0];
-    for (size_t i = 1; i + (is_mean ? 0 : 1) < terms.size(); ++i) {
-      partial = graph.AddNode(node.op, {partial, terms[i]}, {}, Text(node.name, "#", i));
-      graph.nodes.back().after = node.after;
-    }
-    node.inputs = {partial, terms.back()};
-    if (is_mean) {
-      ALIQUOT_ASSIGN_OR_RETURN(Tensor size, IntsTensor({std::ssize(terms)}).Reshape({}));
-      node.op = "Div";
-      node.inputs[1] = graph.AddNode("CastLike", {graph.AddConstant(std::move(size)), terms[0]});
-    } else if (terms.size() == 1) {
-      node.op = "Identity";
-      node.inputs.pop_back();
-    }
-    graph.nodes[index] = std::move(node);
-  }
-  return absl::OkStatus();
+void ChainVariadicOp(Rewriter& at) {
+  const std::string& op = at.node().op;
+  const bool is_mean = op == "Mean";
+  const bool adds = is_mean || op == "Sum";
+  if (!adds && ((op != "Max" && op != "Min") || at.node().inputs.size() == 2)) return;
+  const std::vector<ValueId> terms = at.node().inputs;
+  if (terms.empty()) return at.Fail(Invalid("it has no inputs"));
+  if (terms.size() == 1) return at.Finish("Identity", terms, at.node().attributes);
+  const std::string binary = adds ? "Add" : op;
+  ValueId partial = terms[0];
+  for (size_t i = 1; i + 1 < terms.size(); ++i) partial = at.Add(binary, {partial, terms[i]});
+  if (!is_mean) return at.Finish(binary, {partial, terms.back()}, at.node().attributes);
+  const ValueId sum = at.Add(binary, {partial, terms.back()}, at.node().attributes);
+  at.Finish("Div", {sum, at.AddScalar(static_cast<float>(terms.size()), sum)});
 }
 
 bool RegisterAll() {
@@ -146,7 +133,7 @@ bool RegisterAll() {
   RegisterElementwise<2>("And", Bools(), std::logical_and<>());
   RegisterElementwise<2>("Or", Bools(), std::logical_or<>());
   RegisterElementwise<2>("Xor", Bools(), std::not_equal_to<>());
-  return RegisterPass({"chain-variadic-ops", Phase::kLower, /*order=*/100, ChainVariadicOps});
+  return RegisterRewrite("chain-variadic-ops", Phase::kLower, kLastLowering, ChainVariadicOp);
 }
 
 const bool kRegistered = RegisterAll();

@@ -32,6 +32,9 @@ bool RegisterCommand(Command command);
 // "1.50 MiB".
 std::string FormatBytes(double bytes);
 
+// Reads "1024", "64K", "5.5MiB" or "2 GB". Every unit is a power of 1024.
+absl::StatusOr<size_t> ParseBytes(const std::string& text);
+
 // `text` with control characters escaped, so that a name from a file cannot drive the terminal.
 std::string Printable(std::string_view text);
 

@@ -1,0 +1,1 @@
+runtime_sources += files('apply.cc', 'choose.cc', 'rules.cc')

@@ -1,0 +1,28 @@
+// The geometry that convolutions and pooling share.
+#pragma once
+
+#include "aliquot/runtime/kernel.h"
+
+namespace aliquot::ops {
+
+// One entry for each spatial axis.
+struct Window {
+  Ints kernel, strides, dilations, pads_before, pads_after;
+  Ints output;
+
+  auto operator<=>(const Window&) const = default;
+};
+
+// `attributes` with auto_pad, dilations, kernel_shape, pads and strides.
+Attributes WithWindowAttributes(Attributes attributes);
+
+// From those attributes and ceil_mode. `kernel` is the size that the weights give, if there are
+// any. Fails if the window is larger than the padded input.
+absl::StatusOr<Window> SlidingWindow(const Attributes& attributes, const Ints& input,
+                                     const Ints& kernel = {});
+
+// The same for ConvTranspose, with output_padding and output_shape. Pads may come out negative.
+absl::StatusOr<Window> TransposedWindow(const Attributes& attributes, const Ints& input,
+                                        const Ints& kernel);
+
+}  // namespace aliquot::ops
