@@ -55,7 +55,7 @@ void AddModelFlags(CLI::App& command, ModelFlags& flags) {
   };
   add_size("--memory-limit", options.memory_limit,
            "Cut until a step's tensors fit, as in 5.5MiB; weights, inputs and outputs aside");
-  add_size("--bucket-size", options.bucket_bytes, "The most that one merged all-reduce holds");
+  add_size("--bucket-bytes", options.bucket_bytes, "The most that one merged all-reduce holds");
   add_list("--coalesce", options.coalesce_ops, "OP",
            "Also merge parallel nodes of this coefficient-wise op");
   const auto add_switch = [&](const char* name, bool& on, const char* help) {
@@ -64,6 +64,7 @@ void AddModelFlags(CLI::App& command, ModelFlags& flags) {
   add_switch("--no-alias", options.alias, "Copy in Concat, Split, Slice and Reshape");
   add_switch("--no-forward", options.forward, "Never write an output over an input");
   add_switch("--no-plan", options.plan, "Allocate each tensor on its own, with no arena");
+  add_switch("--no-shared-window", flags.shared_window, "Reduce through MPI even within one host");
   command.add_option("--trace", flags.trace, "Record every event, for `aliquot trace`")
       ->type_name("FILE");
   command.add_flag("--json", flags.json, "Print one JSON object");

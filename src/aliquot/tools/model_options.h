@@ -22,6 +22,7 @@ struct ModelFlags {
   int repeat = 1;
   uint64_t seed = 0;
   bool json = false;
+  bool shared_window = true;
   ModelOptions options;
 };
 
