@@ -312,7 +312,7 @@ constexpr Lowering kLowerings[] = {
     {"Abs", "T", "T", Each},
     {"AccumulateNV2", "T*N", "T", Emit},
     {"Add", "T T", "T", Each},
-    {"AddN", "T*N", "T", Each},
+    {"AddN", "T*N", "T", Emit},
     {"AddV2", "T T", "T", Each, "Add"},
     {"AdjustHue", "T float32", "T", Emit},
     {"AvgPool", "T", "T", Pool, "AveragePool"},
