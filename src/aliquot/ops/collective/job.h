@@ -53,13 +53,15 @@ class Job {
   Allocator& allocator();
   bool has_window() const;
 
-  // Overwrites the tensor, on every rank, with the reduction over all ranks. It is float32, float64,
-  // int32 or int64. If the ranks disagree on the type, the shape or `reduction`, or one of them has
-  // finished, this fails on all of them with what each was doing, as does every later call.
+  // Overwrites the tensor, on every rank, with the reduction over all ranks. It is float32,
+  // float64, int32 or int64. If the ranks disagree on the type, the shape or `reduction`, or one of
+  // them has finished, this fails on all of them with what each was doing, as does every later
+  // call.
   absl::Status AllReduce(Tensor& tensor, const Reduction& reduction = {});
 
   // Tells the other ranks that this one is done, or why it failed, and waits for them. Returns
-  // `outcome` if that is an error, and otherwise fails if another rank failed or had more to reduce.
+  // `outcome` if that is an error, and otherwise fails if another rank failed or had more to
+  // reduce.
   absl::Status Finish(const absl::Status& outcome = absl::OkStatus());
 
  private:

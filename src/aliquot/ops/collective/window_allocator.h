@@ -10,8 +10,9 @@
 
 namespace aliquot::internal {
 
-// Best fit within `window`, which is aligned to a page and outlives it. What does not fit comes from
-// the default allocator. The bookkeeping lies outside the window, where no other rank can reach it.
+// Best fit within `window`, which is aligned to a page and outlives it. What does not fit comes
+// from the default allocator. The bookkeeping lies outside the window, where no other rank can
+// reach it.
 class WindowAllocator final : public Allocator {
  public:
   explicit WindowAllocator(std::span<std::byte> window);

@@ -54,15 +54,21 @@ absl::Status Parse(const std::string& path, def::GraphDef& graph) {
 }
 
 absl::StatusOr<DType> ReadType(def::DataType type) {
-  constexpr std::pair<def::DataType, DType> kTypes[] = {
-      {def::DT_FLOAT, DType::kFloat32},        {def::DT_DOUBLE, DType::kFloat64},
-      {def::DT_INT32, DType::kInt32},          {def::DT_INT64, DType::kInt64},
-      {def::DT_BOOL, DType::kBool},            {def::DT_UINT8, DType::kUint8},
-      {def::DT_INT8, DType::kInt8},            {def::DT_UINT16, DType::kUint16},
-      {def::DT_INT16, DType::kInt16},          {def::DT_UINT32, DType::kUint32},
-      {def::DT_UINT64, DType::kUint64},        {def::DT_HALF, DType::kFloat16},
-      {def::DT_BFLOAT16, DType::kBfloat16},    {def::DT_COMPLEX64, DType::kComplex64},
-      {def::DT_COMPLEX128, DType::kComplex128}};
+  constexpr std::pair<def::DataType, DType> kTypes[] = {{def::DT_FLOAT, DType::kFloat32},
+                                                        {def::DT_DOUBLE, DType::kFloat64},
+                                                        {def::DT_INT32, DType::kInt32},
+                                                        {def::DT_INT64, DType::kInt64},
+                                                        {def::DT_BOOL, DType::kBool},
+                                                        {def::DT_UINT8, DType::kUint8},
+                                                        {def::DT_INT8, DType::kInt8},
+                                                        {def::DT_UINT16, DType::kUint16},
+                                                        {def::DT_INT16, DType::kInt16},
+                                                        {def::DT_UINT32, DType::kUint32},
+                                                        {def::DT_UINT64, DType::kUint64},
+                                                        {def::DT_HALF, DType::kFloat16},
+                                                        {def::DT_BFLOAT16, DType::kBfloat16},
+                                                        {def::DT_COMPLEX64, DType::kComplex64},
+                                                        {def::DT_COMPLEX128, DType::kComplex128}};
   for (const auto& [theirs, ours] : kTypes) {
     if (theirs == type) return ours;
   }

@@ -230,7 +230,8 @@ class Importer {
         ALIQUOT_RETURN_IF_ERROR(AtDef(port.status(), def));
         if (IsFed(*port)) continue;
         if (states[port->node] == kOpen) {
-          return AtDef(Invalid("the graph has a cycle through '", defs_[port->node].name, "'"), def);
+          return AtDef(Invalid("the graph has a cycle through '", defs_[port->node].name, "'"),
+                       def);
         }
         if (states[port->node] == kUnseen) stack.emplace_back(port->node, 0);
       }

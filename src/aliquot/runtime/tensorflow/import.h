@@ -14,8 +14,8 @@ namespace aliquot {
 
 // Tensors are named "node" or "node:index".
 struct GraphDefOptions {
-  // Tensors that the caller gives. Each becomes an input with exactly this name, and what would have
-  // produced it is left out. Other placeholders become inputs with their nodes' names.
+  // Tensors that the caller gives. Each becomes an input with exactly this name, and what would
+  // have produced it is left out. Other placeholders become inputs with their nodes' names.
   std::vector<std::string> feeds;
   // The outputs, in order. If there are none: those of the nodes on which no other depends.
   std::vector<std::string> fetches;

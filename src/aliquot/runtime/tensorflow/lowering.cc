@@ -123,7 +123,8 @@ absl::StatusOr<bool> TakeChannelsLast(Source& source) {
   return Unsupported("data_format is '", format, "', not NHWC or NCHW");
 }
 
-// The part for height and width of an attribute with `width` numbers an axis. The rest is `neutral`.
+// The part for height and width of an attribute with `width` numbers an axis. The rest is
+// `neutral`.
 absl::StatusOr<Ints> TakeSpatial(Source& source, std::string_view name, bool channels_last,
                                  int width, int64_t neutral) {
   ALIQUOT_ASSIGN_OR_RETURN(Ints all, Take(source, name, Ints(4 * width, neutral)));
