@@ -48,16 +48,20 @@ def measure_here(workload: str, warmup: int, steps: int) -> None:
     print(json.dumps({**report, "imports_mib": imports / 2**20}))
 
 
-def measure(allocator: str, workload: str, warmup: int, steps: int) -> dict[str, Any]:
+def environment_for(allocator: str) -> dict[str, str]:
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "MALLOC_CONF": TUNED_JEMALLOC}
     if allocator in PRELOADED:
         library = ctypes.util.find_library(PRELOADED[allocator])
         environment["LD_PRELOAD"] = library or sys.exit(f"{allocator} is not installed")
+    return environment
+
+
+def measure(allocator: str, workload: str, warmup: int, steps: int) -> dict[str, Any]:
     launcher = ["-m", "aliquot"] if allocator == "aliquot" else []
     arguments = [workload, "--here", f"--warmup={warmup}", f"--steps={steps}"]
     result = subprocess.run(
         [sys.executable, *launcher, __file__, *arguments],
-        env=environment,
+        env=environment_for(allocator),
         capture_output=True,
         text=True,
         check=False,

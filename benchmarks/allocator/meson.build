@@ -1,0 +1,1 @@
+executable('allocator_benchmark', 'allocator_benchmark.cc', dependencies: [core_dep, benchmark_dep])

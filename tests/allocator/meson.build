@@ -1,0 +1,6 @@
+gtests += {
+  'allocator': {
+    'sources': files('allocator_test.cc', 'arena_test.cc'),
+    'dependencies': [core_dep, jemalloc_dep],
+  },
+}

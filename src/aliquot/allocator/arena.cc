@@ -159,7 +159,9 @@ class ArenaCore {
     return large_.Owns(address) || small_.Owns(address);
   }
 
+  // None under a low limit, of which idle threads would keep too much from the others.
   ThreadCache* AddCache() {
+    if (pages_.page_bytes() < kHugePageBytes) return nullptr;
     const std::lock_guard lock(mutex_);
     return caches_.emplace_back(std::make_unique<ThreadCache>()).get();
   }

@@ -1,0 +1,193 @@
+#include "aliquot/allocator/arena.h"
+
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <random>
+#include <thread>
+#include <vector>
+
+#include <gtest/gtest.h>
+
+#include "aliquot/allocator/heap.h"
+#include "aliquot/allocator/pages.h"
+
+namespace aliquot {
+namespace {
+
+constexpr size_t kMebibyte = size_t{1} << 20;
+
+TEST(ArenaTest, TakesTheTightestHoleAndMergesNeighbours) {
+  Arena arena;
+  std::vector<void*> blocks;
+  const size_t sizes[] = {40'000, 8192, 20'000, 8192};
+  for (const size_t bytes : sizes) blocks.push_back(arena.Allocate(bytes, 1));
+  arena.Deallocate(blocks[0], 40'000, 1);
+  arena.Deallocate(blocks[2], 20'000, 1);
+  EXPECT_EQ(arena.Allocate(19'000, 1), blocks[2]);
+  arena.Deallocate(blocks[1], 8192, 1);
+  EXPECT_EQ(arena.Allocate(48'000, 1), blocks[0]);
+  EXPECT_FALSE(arena.Owns(&arena));
+}
+
+TEST(ArenaTest, HolesCostNoMemory) {
+  void* probe = internal::MapPages(4 * kMebibyte, 1);
+  const bool can_move = internal::MovePages(probe, static_cast<char*>(probe) + 2 * kMebibyte, 4096);
+  internal::UnmapPages(probe, 4 * kMebibyte);
+  // Where pages cannot move, only a limit makes the arena give them up.
+  Arena arena({.limit = can_move ? SIZE_MAX : 72 * kMebibyte});
+  void* first = arena.Allocate(60 * kMebibyte, 1);
+  auto* wall = static_cast<char*>(arena.Allocate(2 * kMebibyte, 1));
+  wall[0] = 1;
+  arena.Deallocate(first, 60 * kMebibyte, 1);
+  ASSERT_NE(arena.Allocate(70 * kMebibyte, 1), nullptr);
+  EXPECT_EQ(arena.Stats().peak_held_bytes, 72 * kMebibyte);
+  EXPECT_EQ(wall[0], 1);
+}
+
+TEST(ArenaTest, TrimGivesBackOnlyIdlePages) {
+  Arena arena;
+  auto* block = static_cast<char*>(arena.Allocate(10 * kMebibyte, 1));
+  std::memset(block, 1, 10 * kMebibyte);
+  ASSERT_TRUE(arena.Resize(block, 10 * kMebibyte, 3 * kMebibyte, 1));
+  EXPECT_EQ(arena.Trim(), 6 * kMebibyte);
+  EXPECT_EQ(arena.Trim(), 0);
+  ASSERT_TRUE(arena.Resize(block, 3 * kMebibyte, 20 * kMebibyte, 1));
+  EXPECT_EQ(block[3 * kMebibyte - 1], 1);
+  EXPECT_EQ(block[4 * kMebibyte], 0);
+}
+
+TEST(ArenaTest, AThreadMayOutliveIt) {
+  std::thread([] {
+    for (int i = 0; i < 3; ++i) {
+      Arena arena;
+      arena.Deallocate(arena.Allocate(8, 1), 8, 1);
+      EXPECT_EQ(arena.Stats().releases, 1);
+    }
+  }).join();
+}
+
+TEST(ArenaTest, AForkedChildGoesOnWhileOtherThreadsWereInside) {
+  Arena arena;
+  std::atomic<bool> running = false;
+  const std::jthread busy([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      arena.Deallocate(arena.Allocate(10'000, 1), 10'000, 1);
+      running = true;
+    }
+  });
+  while (!running) std::this_thread::yield();
+  for (int i = 0; i < 20; ++i) {
+    const pid_t child = fork();
+    if (child == 0) {
+      alarm(60);
+      _exit(arena.Allocate(10'000, 1) != nullptr ? 0 : 1);
+    }
+    int status = -1;
+    waitpid(child, &status, 0);
+    ASSERT_EQ(status, 0);
+  }
+}
+
+// Threads that allocate, resize, trim and free one another's blocks at random.
+class Churn {
+ public:
+  Churn(size_t limit, int largest_log2) : arena_({.limit = limit}), largest_log2_(largest_log2) {}
+
+  Arena& arena() { return arena_; }
+
+  void Run(uint64_t seed) {
+    std::mt19937_64 random(seed);
+    for (int i = 0; i < 4000; ++i) {
+      const size_t bytes = random() % (size_t{2} << random() % largest_log2_);
+      const uint64_t choice = random() % 100;
+      if (choice < 47) {
+        const size_t alignment = size_t{1} << (choice < 40 ? 6 : random() % 18);
+        auto* data = static_cast<char*>(heap_.Allocate(arena_, bytes, alignment));
+        EXPECT_EQ(reinterpret_cast<uintptr_t>(data) % alignment, 0);
+        if (data != nullptr) Enter({data, bytes, static_cast<char>(random())});
+      } else if (choice == 47) {
+        arena_.Trim();
+      } else if (Block block = Withdraw(random()); block.data != nullptr && choice < 60) {
+        if (auto* data = static_cast<char*>(heap_.Reallocate(block.data, bytes))) {
+          Verify({data, std::min(bytes, block.bytes), block.fill});
+          block = {data, bytes, block.fill};
+        }
+        Enter(block);
+      } else if (block.data != nullptr) {
+        EXPECT_TRUE(heap_.Free(block.data));
+      }
+    }
+  }
+
+  void FreeAll() {
+    while (!live_.empty()) heap_.Free(Withdraw(0).data);
+  }
+
+ private:
+  struct Block {
+    char* data = nullptr;
+    size_t bytes = 0;
+    char fill = 0;
+  };
+  // Filling every byte of the large blocks would leave time for few of them.
+  static constexpr size_t kStride = 32 << 10;
+
+  static void Verify(const Block& block) {
+    for (size_t i = 0; i < block.bytes; i += kStride) ASSERT_EQ(block.data[i], block.fill);
+  }
+
+  void Enter(const Block& block) {
+    if (block.bytes > 0) block.data[block.bytes - 1] = block.fill;
+    for (size_t i = 0; i < block.bytes; i += kStride) block.data[i] = block.fill;
+    const std::lock_guard lock(mutex_);
+    const auto [entry, is_new] = live_.emplace(block.data, block);
+    ASSERT_TRUE(is_new);
+    const auto apart = [](const auto& low, const auto& high) {
+      return low->first + low->second.bytes <= high->first;
+    };
+    EXPECT_TRUE(entry == live_.begin() || apart(std::prev(entry), entry));
+    EXPECT_TRUE(std::next(entry) == live_.end() || apart(entry, std::next(entry)));
+  }
+
+  Block Withdraw(uint64_t pick) {
+    const std::lock_guard lock(mutex_);
+    if (live_.empty()) return {};
+    const Block block = live_.extract(std::next(live_.begin(), pick % live_.size())).mapped();
+    Verify(block);
+    EXPECT_TRUE(block.bytes == 0 || block.data[block.bytes - 1] == block.fill);
+    return block;
+  }
+
+  Arena arena_;
+  int largest_log2_;
+  internal::Heap heap_;
+  std::mutex mutex_;
+  std::map<char*, Block> live_;
+};
+
+TEST(ArenaTest, LiveBlocksNeverOverlapOrChange) {
+  for (const auto& [limit, largest_log2] : {std::pair(64 * kMebibyte, 23), {4 * kMebibyte, 19}}) {
+    Churn churn(limit, largest_log2);
+    {
+      std::vector<std::jthread> threads(4);
+      for (size_t seed = 0; seed < threads.size(); ++seed) {
+        threads[seed] = std::jthread(&Churn::Run, &churn, seed);
+      }
+    }
+    churn.FreeAll();
+    churn.arena().Trim();
+    const AllocatorStats stats = churn.arena().Stats();
+    EXPECT_GT(stats.failures, 0);
+    EXPECT_LE(stats.peak_held_bytes, limit);
+    EXPECT_EQ(stats.allocations, stats.releases);
+    EXPECT_EQ(stats.held_bytes, 0);
+  }
+}
+
+}  // namespace
+}  // namespace aliquot
