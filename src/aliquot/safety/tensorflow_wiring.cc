@@ -36,9 +36,10 @@ ValueId At(const std::vector<ValueId>& values, int64_t index) {
   return index >= 0 && index < std::ssize(values) ? values[index] : kNoValue;
 }
 
-Views ViewsOf(const Node& node) {
-  const OpDef* op = FindOp(node.op);
-  return op != nullptr ? op->views : Views::kNone;
+// Whether TensorFlow's kernel passes on its first input's buffer.
+bool Renames(const Node& node) {
+  constexpr std::string_view kOps[] = {"Identity", "Reshape", "Squeeze", "Unsqueeze"};
+  return std::ranges::count(kOps, node.op) > 0;
 }
 
 // Whether the op may write an output over this input, as far as is known.
@@ -152,7 +153,7 @@ class Wiring {
   void CheckCallCount(const Scope& scope) {
     const int64_t expected =
         graph_.nodes[scope.node].attributes.Get<int64_t>("expected_call_count");
-    if (expected == std::ssize(scope.taken)) return;
+    if (expected <= 0 || expected == std::ssize(scope.taken)) return;
     Add(scope.node,
         Text("expects ", expected, " calls and gets ", scope.taken.size(),
              expected > std::ssize(scope.taken) ? ", so TensorFlow leaks its backing in every step"
@@ -165,12 +166,11 @@ class Wiring {
       VisitScopeOp(index);
     } else if (At(node.inputs, 0) != kNoValue) {
       const Location source = location_[node.inputs[0]];
-      const Views views = ViewsOf(node);
-      const bool splits_rows = views == Views::kSlices && node.outputs.size() > 1 &&
+      const bool splits_rows = node.op == "Split" &&
                                node.attributes.Get<int64_t>("axis") == 0 && !IsScope(source.root);
       for (int i = 0; i < std::ssize(node.outputs); ++i) {
         if (node.outputs[i] == kNoValue) continue;
-        if (views == Views::kRelabels && i == 0) location_[node.outputs[i]] = source;
+        if (Renames(node)) location_[node.outputs[i]] = source;
         if (splits_rows && source.part == kWhole) location_[node.outputs[i]] = {source.root, i};
       }
     }
@@ -231,7 +231,7 @@ class Wiring {
   void Reserve(int index, int64_t input, int64_t output) {
     const Node& node = graph_.nodes[index];
     const ValueId source = At(node.inputs, input);
-    if (source == kNoValue || ViewsOf(node) != Views::kNone) return;
+    if (source == kNoValue || Renames(node)) return;
     const Location target = location_[source];
     if (At(node.outputs, output) != kNoValue) location_[node.outputs[output]] = target;
     if (producer_[target.root] < 0) {
@@ -264,7 +264,7 @@ class Wiring {
       const Node& reader = graph_.nodes[index];
       const bool only_ordered =
           reader.op == kSplitOp ? input > 0 : reader.op == kConcatOp && input == 0;
-      const bool only_renamed = index < writer && ViewsOf(reader) == Views::kRelabels &&
+      const bool only_renamed = index < writer && Renames(reader) &&
                                 Pairs(reader, "_scoped_allocator").empty();
       if (index == writer || only_ordered || only_renamed || reader.op == "Shape") continue;
       if (!Precedes(index, writer)) return Add(writer, cause, value, reader.name);
