@@ -1,0 +1,1 @@
+executable('scaling', 'scaling.cc', dependencies: [benchmark_dep, safety_dep])
