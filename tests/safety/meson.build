@@ -7,10 +7,12 @@ gtests += {
 
 # scripts/sanitize builds this again with libFuzzer.
 trace_readers = []
-foreach name : ['arena_estimate', 'growth', 'lifetimes', 'names', 'profile', 'reader', 'replay',
-                'summary']
-  trace_readers += 'src/aliquot/tools/trace/@0@.cc'.format(name)
+foreach source : command_sources
+  if import('fs').stem(source) in ['arena_estimate', 'command', 'growth', 'lifetimes', 'names',
+                                   'profile', 'reader', 'replay', 'summary']
+    trace_readers += source
+  endif
 endforeach
 executable('fuzz-replay', 'fuzz/replay.cc', 'fuzz/targets.cc',
-           objects: aliquot.extract_objects('src/aliquot/tools/command.cc', trace_readers),
+           objects: aliquot.extract_objects(trace_readers),
            dependencies: safety_dep, override_options: ['optimization=0'])
