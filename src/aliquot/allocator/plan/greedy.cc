@@ -103,7 +103,7 @@ Offsets Greedy::PlaceBySize(bool best_fit) {
 
 int64_t Greedy::Step(int64_t target, Knowledge& known) {
   // Best fit is slower and seldom lower, but no plan should lose to the usual method.
-  if (owes_best_fit_ && turn_ == 2) {
+  if (owes_best_fit_) {
     owes_best_fit_ = false;
     known.Offer(problem_, PlaceBySize(true));
     return std::exchange(work_, 0);

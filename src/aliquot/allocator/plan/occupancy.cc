@@ -10,66 +10,100 @@ namespace {
 
 constexpr int64_t kEndless = std::numeric_limits<int64_t>::max();
 
+constexpr size_t kMaxRanges = 512;  // In one list.
+
+// The work allowed for a pass, and in addition for each piece.
+constexpr int64_t kPassAllowance = 300'000'000;
+constexpr int64_t kPieceAllowance = 4000;
+
 // An item whose pieces still push one another up after this many rounds goes on top.
 constexpr size_t kMaxRounds = 64;
 
 // Calls `inside` for the fewest nodes that make up the piece's sections, and `above` for each of
-// their ancestors.
+// their ancestors. It stops at a common ancestor for which `above` returns false.
 template <typename Inside, typename Above>
-void VisitNodes(size_t leaves, const Piece& piece, Inside inside, Above above) {
+void VisitNodes(size_t leaves, int levels, const Piece& piece, Inside inside, Above above) {
   const size_t first = leaves + piece.first;
   const size_t last = leaves + piece.last;
   for (size_t left = first, right = last; left < right; left /= 2, right /= 2) {
     if (left % 2 == 1) inside(left++);
     if (right % 2 == 1) inside(--right);
   }
-  for (int level = 1; (first >> level) > 0; ++level) {
+  for (int level = 1; level < levels; ++level) {
     const size_t left = first >> level;
     const size_t right = (last - 1) >> level;
     const bool cuts_left = (left << level) != first;
     const bool cuts_right = ((right + 1) << level) != last;
+    if (left == right) {
+      if ((cuts_left || cuts_right) && !above(left)) return;
+      continue;
+    }
     if (cuts_left) above(left);
-    if (cuts_right && !(cuts_left && left == right)) above(right);
+    if (cuts_right) above(right);
   }
 }
 
 }  // namespace
 
 Occupancy::Occupancy(const Problem& problem)
-    : grain_(problem.grain), leaves_(std::bit_ceil(problem.load.size())), nodes_(2 * leaves_) {}
+    : grain_(problem.grain), leaves_(std::bit_ceil(problem.load.size())), nodes_(2 * leaves_) {
+  for (const Item& item : problem.items) {
+    levels_ = std::max<int>(levels_, std::bit_width<unsigned>(item.last - item.first));
+  }
+}
 
 void Occupancy::Clear() {
   for (Node& node : nodes_) {
     node.throughout.clear();
     node.sometime.clear();
   }
-  top_ = 0;
+  allowance_ = work_ + kPassAllowance;
 }
 
-void Occupancy::Merge(Ranges& ranges, Range range) {
+bool Occupancy::Merge(Ranges& ranges, Range range) {
   const auto from = std::ranges::lower_bound(ranges, range.low, {}, &Range::high);
+  work_ += 20;
+  if (from != ranges.end() && from->low <= range.low && range.high <= from->high) return false;
   auto to = from;
   while (to != ranges.end() && to->low <= range.high) ++to;
-  work_ += 20 + (ranges.end() - to) / 8;
+  work_ += 10 + (ranges.end() - to) / 8;
   if (from == to) {
-    ranges.insert(from, range);
+    const auto place = from - ranges.begin();
+    if (ranges.empty()) ranges.reserve(4);
+    ranges.insert(ranges.begin() + place, range);
+    if (ranges.size() > kMaxRanges) CloseSmallHoles(ranges);
   } else {
     *from = {std::min(range.low, from->low), std::max(range.high, to[-1].high)};
     ranges.erase(from + 1, to);
   }
+  return true;
+}
+
+void Occupancy::CloseSmallHoles(Ranges& ranges) {
+  std::vector<int64_t> holes;
+  for (size_t i = 1; i < ranges.size(); ++i) holes.push_back(ranges[i].low - ranges[i - 1].high);
+  const auto median = holes.begin() + std::ssize(holes) / 2;
+  std::nth_element(holes.begin(), median, holes.end());
+  size_t kept = 0;
+  for (size_t i = 1; i < ranges.size(); ++i) {
+    if (ranges[i].low - ranges[kept].high > *median) ranges[++kept].low = ranges[i].low;
+    ranges[kept].high = ranges[i].high;
+  }
+  work_ += 10 * std::ssize(ranges);
+  ranges.resize(kept + 1);
 }
 
 void Occupancy::Take(const Item& item, int64_t offset) {
   for (const Piece& piece : item.pieces) {
     // Padding counts as taken, so that aligned neighbours merge.
     const Range range = {offset + piece.low, RoundUp(offset + piece.high, grain_)};
-    top_ = std::max(top_, range.high);
-    const auto mark = [&](size_t node) { Merge(nodes_[node].sometime, range); };
+    allowance_ += kPieceAllowance;
+    const auto mark = [&](size_t node) { return Merge(nodes_[node].sometime, range); };
     const auto cover = [&](size_t node) {
       if (node < leaves_) Merge(nodes_[node].throughout, range);
       mark(node);
     };
-    VisitNodes(leaves_, piece, cover, mark);
+    VisitNodes(leaves_, levels_, piece, cover, mark);
   }
 }
 
@@ -78,10 +112,11 @@ void Occupancy::Open(const Piece& piece) {
   const auto add = [&](const Ranges& ranges) {
     work_ += 5;
     if (!ranges.empty()) cursors_.push_back({ranges.data(), ranges.data() + ranges.size()});
+    return true;
   };
   VisitNodes(
-      leaves_, piece, [&](size_t node) { add(nodes_[node].sometime); },
-      [&](size_t node) { add(nodes_[node].throughout); });
+      leaves_, levels_, piece, [&](size_t node) { add(nodes_[node].sometime); },
+      [&](size_t node) { return add(nodes_[node].throughout); });
 }
 
 // The lowest offset from `offset` on at which the open piece is free. Leaves each cursor at its
@@ -103,11 +138,21 @@ int64_t Occupancy::SkipTaken(const Item& item, const Piece& piece, int64_t offse
   return offset;
 }
 
+int64_t Occupancy::OnTop(const Item& item) {
+  int64_t offset = 0;
+  for (const Piece& piece : item.pieces) {
+    Open(piece);
+    for (const Cursor& cursor : cursors_)
+      offset = std::max(offset, cursor.end[-1].high - piece.low);
+  }
+  return item.AlignUp(offset);
+}
+
 int64_t Occupancy::FirstFit(const Item& item) {
   const size_t count = item.pieces.size();
   int64_t offset = item.residue;
   for (size_t step = 0, free = 0; free < count; ++step) {
-    if (step == kMaxRounds * count) return item.AlignUp(top_);
+    if (step == kMaxRounds * count || work_ > allowance_) return OnTop(item);
     const Piece& piece = item.pieces[step % count];
     Open(piece);
     const int64_t fit = SkipTaken(item, piece, offset);
@@ -118,7 +163,7 @@ int64_t Occupancy::FirstFit(const Item& item) {
 }
 
 int64_t Occupancy::BestFit(const Item& item) {
-  if (item.pieces.empty() || !item.IsRectangle()) return FirstFit(item);
+  if (item.pieces.empty() || !item.IsRectangle() || work_ > allowance_) return FirstFit(item);
   Open(item.pieces[0]);
   int64_t best = -1;
   int64_t best_room = kEndless;

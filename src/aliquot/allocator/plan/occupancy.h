@@ -9,11 +9,14 @@
 namespace aliquot::internal {
 
 // A segment tree over sections whose nodes hold merged byte ranges, so that an operation costs by
-// the holes that it meets, not by the buffers that are live. The problem must outlive it.
+// the holes that it meets, not by the buffers that are live. So that the cost of a pass stays about
+// linear, it gives up the smallest holes where there are very many, and puts an item on top when
+// looking for holes has taken too long.
 class Occupancy {
  public:
   explicit Occupancy(const Problem& problem);
 
+  // Starts a pass.
   void Clear();
   void Take(const Item& item, int64_t offset);
 
@@ -23,7 +26,7 @@ class Occupancy {
   // if it is not a rectangle.
   int64_t BestFit(const Item& item);
 
-  // The work done since the last call.
+  // The work done since the last call, which must come between passes.
   int64_t TakeWork();
 
  private:
@@ -40,16 +43,20 @@ class Occupancy {
     const Range* end;
   };
 
-  void Merge(Ranges& ranges, Range range);
+  // Returns whether any of the range is new.
+  bool Merge(Ranges& ranges, Range range);
+  void CloseSmallHoles(Ranges& ranges);
   void Open(const Piece& piece);
+  int64_t OnTop(const Item& item);
   int64_t SkipTaken(const Item& item, const Piece& piece, int64_t offset);
 
   int64_t grain_;
   size_t leaves_;
+  int levels_ = 0;  // In use. No piece spans a node above them.
   std::vector<Node> nodes_;
   std::vector<Cursor> cursors_;  // Over all that is taken during the open piece.
-  int64_t top_ = 0;
   int64_t work_ = 0;
+  int64_t allowance_ = 0;  // What `work_` may come to.
 };
 
 }  // namespace aliquot::internal

@@ -38,7 +38,7 @@ class Planner {
       highest.emplace(parts[i].base + known.height, i);
       bound = std::max(bound, parts[i].base + known.bound);
     }
-    for (int64_t budget = options_.work_budget; !highest.empty() && budget > 0 && !IsLate();) {
+    for (int64_t budget = options_.work_budget; !highest.empty() && InTime(budget) > 0;) {
       const auto [height, i] = highest.top();
       const int64_t goal = options_.capacity.value_or(bound);
       if (height <= goal || bound > goal) break;
@@ -69,8 +69,12 @@ class Planner {
     int64_t spent = 0;
   };
 
-  bool IsLate() const {
-    return std::chrono::duration<double>(Clock::now() - start_).count() >= options_.time_limit;
+  // The part of `budget` that there is probably time for.
+  int64_t InTime(int64_t budget) const {
+    constexpr double kWorkPerSecond = 6e8;
+    const std::chrono::duration<double> elapsed = Clock::now() - start_;
+    const double work = (options_.time_limit - elapsed.count()) * kWorkPerSecond;
+    return work < static_cast<double>(budget) ? static_cast<int64_t>(work) : budget;
   }
 
   // Returns the most work that a thread did.
@@ -85,8 +89,8 @@ class Planner {
       if (!portfolio) portfolio = std::make_unique<Portfolio>(problem, thread, !options_.capacity);
       Knowledge& known = found[thread];
       int64_t work = 0;
-      while (work < quota && known.bound <= goal && goal < known.height && !IsLate()) {
-        const int64_t step = portfolio->Step(goal, budget - work, known);
+      while (work < quota && known.bound <= goal && goal < known.height) {
+        const int64_t step = portfolio->Step(goal, InTime(budget - work), known);
         if (step == 0) break;
         work += step;
       }

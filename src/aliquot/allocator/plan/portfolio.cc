@@ -16,6 +16,8 @@ namespace {
 constexpr int64_t kMaxSetupCost = 30'000'000;
 constexpr int64_t kMaxItemsToGlue = 4000;
 
+constexpr int64_t kEarlyPasses = 30;
+
 // Searches the problem as it is, which can prove a target impossible.
 class DirectSearch : public Solver {
  public:
@@ -123,6 +125,7 @@ Portfolio::Portfolio(const Problem& problem, int stream, bool minimise) : proble
     if (items > kMaxItemsToGlue) continue;
     lanes_.push_back({std::make_unique<CoarseSearch>(problem, seed), 3000 * items, modest});
   }
+  for (Lane& lane : lanes_) lane.spent = lane.cost;
   patience_ = 2'000'000 + 8 * std::min(setup, kMaxSetupCost);
 }
 
@@ -142,17 +145,17 @@ int64_t Portfolio::ModestTarget(int64_t goal, const Knowledge& known) {
 }
 
 int64_t Portfolio::Step(int64_t goal, int64_t budget, Knowledge& known) {
-  // Greedy passes soon stop paying where a search is possible, so their work then counts more.
-  constexpr int64_t kGreedyHeadStart = 50'000'000;
   Lane* next = nullptr;
   for (Lane& lane : lanes_) {
     if (lane.cost > budget) continue;
-    if (next == nullptr || lane.spent + lane.cost < next->spent + next->cost) next = &lane;
+    if (next == nullptr || lane.spent < next->spent) next = &lane;
   }
   if (next == nullptr) return 0;
   const int64_t work = next->solver->Step(next->modest ? ModestTarget(goal, known) : goal, known);
   known.bound = RoundUp(known.bound, problem_.unit);
-  next->spent += next == &lanes_[0] && next->spent > kGreedyHeadStart ? 4 * work : work;
+  // The first greedy passes are the best buy, and the later ones the worst.
+  const bool greedy = next == &lanes_[0];
+  next->spent += !greedy ? work : ++passes_ <= kEarlyPasses ? work / 4 : work * 2;
   next->cost = work;
   if (next->modest) remaining_ -= work;
   return work;

@@ -32,6 +32,7 @@ class Portfolio {
 
   const Problem& problem_;
   std::vector<Lane> lanes_;
+  int64_t passes_ = 0;  // Of the greedy lane.
   int64_t target_ = -1;
   int misses_ = 0;         // Targets given up so far.
   int64_t patience_ = 0;   // The work to spend on a target,
