@@ -55,12 +55,16 @@ class Page:
         self.settle()
 
     def evaluate(self, code):
-        reply = self.call("Runtime.evaluate", expression=code, awaitPromise=True, returnByValue=True)
+        reply = self.call(
+            "Runtime.evaluate", expression=code, awaitPromise=True, returnByValue=True
+        )
         assert "exceptionDetails" not in reply, reply
         return reply["result"].get("value")
 
     def settle(self):
-        self.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+        self.evaluate(
+            "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
+        )
 
     def mouse(self, kind, x, y, **details):
         self.call("Input.dispatchMouseEvent", type=kind, x=x, y=y, **details)

@@ -104,7 +104,8 @@ def perfetto(page):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         page.open(f"http://127.0.0.1:{server.server_port}/")
         page.evaluate("""
-            var worker = new Worker("engine_bundle.js"), { port1: port, port2 } = new MessageChannel();
+            var worker = new Worker("engine_bundle.js");
+            var { port1: port, port2 } = new MessageChannel();
             worker.postMessage(port2, [port2]);""")
         yield page
         server.shutdown()

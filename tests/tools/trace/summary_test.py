@@ -150,7 +150,9 @@ def test_a_bad_file_is_refused_by_name(tmp_path, content, cause):
 def test_no_damage_crashes_a_subcommand(tmp_path):
     rng, path = random.Random(2), tmp_path / "t"
     verbs = [["summary"], ["report", "-o", os.devnull]]
-    verbs += [["export", "-o", os.devnull, "--format", f] for f in ("perfetto", "snapshot", "pprof")]
+    verbs += [
+        ["export", "-o", os.devnull, "--format", f] for f in ("perfetto", "snapshot", "pprof")
+    ]
     for attempt in range(50):
         data = bytearray(FIXTURE.read_bytes())
         data[rng.randrange(len(MAGIC), len(data))] ^= 1 << rng.randrange(7)

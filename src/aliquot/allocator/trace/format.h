@@ -19,7 +19,8 @@ inline constexpr size_t kMaxVarintBytes = 10;
 
 // The first byte of a record. An event's tag is kFirstEvent plus its EventKind.
 enum class Tag : uint8_t {
-  kEnd = 1,
+  kNone,  // Never written.
+  kEnd,
   kText,
   kFrame,
   kPoolGrew = 13,  // These three have the fields of an event.

@@ -48,10 +48,10 @@ void ArenaEstimate::Vanish(const Block& block, Change change) {
 void ArenaEstimate::Visit(const TraceEvent& event) {
   if (event.Is(EventKind::kStepBegin)) CloseWindow();
   if (!event.Is(EventKind::kJoin) || current_.lifetimes.size() > kMaxBlocks) return;
-  std::optional<Tick> first;
+  Tick previous = 0;
   replay_.ForEachBlock(event.address, event.bytes, [&](const Block& block) {
-    if (!first) first = block.born;
-    if (block.born != *first) current_.joined.emplace_back(*first, block.born);
+    if (previous != 0) current_.joined.emplace(previous, block.born);
+    previous = block.born;
   });
 }
 

@@ -1,9 +1,10 @@
 // The arena that a plan would need for the step that holds the peak.
 #pragma once
 
-#include <optional>
 #include <utility>
 #include <vector>
+
+#include <absl/container/btree_set.h>
 
 #include "aliquot/tools/trace/replay.h"
 
@@ -40,8 +41,8 @@ class ArenaEstimate final : public Visitor {
   struct Window {
     Tick begin = 0;
     Tick end = 0;
-    std::vector<Lifetime> lifetimes;            // One more than kMaxBlocks means too many.
-    std::vector<std::pair<Tick, Tick>> joined;  // Allocations, by their births.
+    std::vector<Lifetime> lifetimes;                // One more than kMaxBlocks means too many.
+    absl::btree_set<std::pair<Tick, Tick>> joined;  // Neighbouring allocations, by birth.
   };
 
   void CloseWindow();

@@ -102,7 +102,7 @@ bool Reader::Next(TraceEvent& event) {
     if (tag == Tag::kEnd) return next_ != end_ && Damaged("more follows the end mark");
     if (tag != Tag::kText && tag != Tag::kFrame) {
       // A machine that crashes can leave zeros where the last records would have been.
-      cut_off_ = tag == Tag{} && std::all_of(next_, end_, [](char byte) { return byte == 0; });
+      cut_off_ = tag == Tag::kNone && std::all_of(next_, end_, [](char byte) { return byte == 0; });
       return !cut_off_ && Damaged(Text("unknown record type ", static_cast<int>(tag)));
     }
     if (!(tag == Tag::kText ? ReadText() : ReadFrame())) return false;
