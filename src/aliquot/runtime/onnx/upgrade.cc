@@ -79,7 +79,7 @@ class Upgrade {
 
  private:
   // Whether the node is one of `ops`, from an opset before `until`.
-  bool Is(std::initializer_list<std::string_view> ops, int until = kNewestOpset + 1) const {
+  bool Is(std::initializer_list<std::string_view> ops, int until) const {
     return opset_ < until && std::ranges::find(ops, node_.op) != ops.end();
   }
   int64_t Flag(std::string_view name) const { return node_.attributes.Get<int64_t>(name); }
@@ -100,11 +100,6 @@ class Upgrade {
     if (opset_ < 7 && !Has("axis")) attributes.Erase("broadcast");
     if (Is({"BatchNormalization", "Dropout"}, 7)) attributes.Erase("is_test");
     if (Is({"BatchNormalization"}, 9) && Flag("spatial") == 1) attributes.Erase("spatial");
-    if (Is({"Cast", "CastLike"})) {
-      // These two apply only to 8-bit floats, which are refused.
-      attributes.Erase("saturate");
-      attributes.Erase("round_mode");
-    }
   }
 
   absl::Status MoveToInput(const Move& move) {
