@@ -109,7 +109,9 @@ def main() -> int:
             time = ours["min_step_s"] / min(report["min_step_s"] for report in reports.values())
             leaner = min(reports[name]["above_imports_mib"] for name in ("tcmalloc", "jemalloc"))
             memory_ratios.append(ours["above_imports_mib"] / leaner)
-            print(f"  time {time:.2f}x the fastest peer, memory {memory_ratios[-1]:.2f}x the leaner")
+            print(
+                f"  time {time:.2f}x the fastest peer, memory {memory_ratios[-1]:.2f}x the leaner"
+            )
     if memory_ratios:
         print(f"memory, geometric mean: {statistics.geometric_mean(memory_ratios):.3f}x")
     return status

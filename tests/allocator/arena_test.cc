@@ -24,13 +24,13 @@ constexpr size_t kMebibyte = size_t{1} << 20;
 TEST(ArenaTest, TakesTheTightestHoleAndMergesNeighbours) {
   Arena arena;
   std::vector<void*> blocks;
-  const size_t sizes[] = {40'000, 8192, 20'000, 8192};
+  const size_t sizes[] = {400'000, 81'920, 200'000, 81'920};
   for (const size_t bytes : sizes) blocks.push_back(arena.Allocate(bytes, 1));
-  arena.Deallocate(blocks[0], 40'000, 1);
-  arena.Deallocate(blocks[2], 20'000, 1);
-  EXPECT_EQ(arena.Allocate(19'000, 1), blocks[2]);
-  arena.Deallocate(blocks[1], 8192, 1);
-  EXPECT_EQ(arena.Allocate(48'000, 1), blocks[0]);
+  arena.Deallocate(blocks[0], 400'000, 1);
+  arena.Deallocate(blocks[2], 200'000, 1);
+  EXPECT_EQ(arena.Allocate(190'000, 1), blocks[2]);
+  arena.Deallocate(blocks[1], 81'920, 1);
+  EXPECT_EQ(arena.Allocate(480'000, 1), blocks[0]);
   EXPECT_FALSE(arena.Owns(&arena));
 }
 
@@ -76,7 +76,7 @@ TEST(ArenaTest, AForkedChildGoesOnWhileOtherThreadsWereInside) {
   std::atomic<bool> running = false;
   const std::jthread busy([&](const std::stop_token& stop) {
     while (!stop.stop_requested()) {
-      arena.Deallocate(arena.Allocate(10'000, 1), 10'000, 1);
+      arena.Deallocate(arena.Allocate(100'000, 1), 100'000, 1);
       running = true;
     }
   });
@@ -85,7 +85,7 @@ TEST(ArenaTest, AForkedChildGoesOnWhileOtherThreadsWereInside) {
     const pid_t child = fork();
     if (child == 0) {
       alarm(60);
-      _exit(arena.Allocate(10'000, 1) != nullptr ? 0 : 1);
+      _exit(arena.Allocate(100'000, 1) != nullptr ? 0 : 1);
     }
     int status = -1;
     waitpid(child, &status, 0);

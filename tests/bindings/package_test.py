@@ -2,8 +2,9 @@
 
 import gc
 
-import aliquot
 import pytest
+
+import aliquot
 
 np = pytest.importorskip("numpy")
 

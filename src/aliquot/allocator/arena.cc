@@ -16,14 +16,34 @@ namespace internal {
 namespace {
 
 // Small blocks have pages of their own, where they do not keep large holes from merging.
-constexpr size_t kSmallBytes = 4096;
-constexpr size_t kCacheDepth = 32;
+constexpr size_t kSmallBytes = size_t{32} << 10;
 
 bool IsSmall(size_t bytes, size_t alignment) {
   return bytes <= kSmallBytes && alignment <= kAlignment;
 }
 
-size_t Rounded(size_t bytes) { return RoundUp(std::max<size_t>(bytes, 1), kAlignment); }
+// Small blocks come in classes: 64 bytes apart up to 4 KiB, and 512 from there on.
+constexpr size_t kFineBytes = 4096;
+constexpr size_t kCoarseStep = 512;
+constexpr size_t kFineClasses = kFineBytes / kAlignment;
+
+constexpr size_t ClassOf(size_t bytes) {
+  if (bytes <= kFineBytes) return (std::max<size_t>(bytes, 1) - 1) / kAlignment;
+  return kFineClasses + (bytes - kFineBytes - 1) / kCoarseStep;
+}
+
+constexpr size_t BytesOfClass(size_t index) {
+  if (index < kFineClasses) return (index + 1) * kAlignment;
+  return kFineBytes + (index + 1 - kFineClasses) * kCoarseStep;
+}
+
+// How many free blocks of a class a thread may keep.
+constexpr size_t kMaxDepth = 32;
+constexpr size_t DepthOf(size_t bytes) { return std::clamp<size_t>(65536 / bytes, 3, kMaxDepth); }
+
+size_t Rounded(size_t bytes) {
+  return bytes <= kSmallBytes ? BytesOfClass(ClassOf(bytes)) : RoundUp(bytes, kAlignment);
+}
 
 Range RangeOf(const void* block, size_t bytes) {
   const auto begin = reinterpret_cast<uintptr_t>(block);
@@ -35,7 +55,11 @@ class Tally {
  public:
   int64_t get() const { return value_.load(std::memory_order_relaxed); }
   void set(int64_t value) { value_.store(value, std::memory_order_relaxed); }
-  void Add(int64_t change) { set(get() + change); }
+  int64_t Add(int64_t change) {
+    const int64_t sum = get() + change;
+    set(sum);
+    return sum;
+  }
 
  private:
   std::atomic<int64_t> value_ = 0;
@@ -44,27 +68,39 @@ class Tally {
 // One thread's free small blocks of one arena, and what it has done since it last took the lock.
 struct ThreadCache {
   struct Bin {
-    size_t count = 0;
-    std::array<void*, kCacheDepth> blocks;
+    uint32_t count = 0;
+    uint32_t depth = 0;
+    std::array<void*, kMaxDepth> blocks;
   };
 
-  Bin& BinFor(size_t bytes) { return bins[Rounded(bytes) / kAlignment - 1]; }
+  ThreadCache() {
+    for (size_t i = 0; i < bins.size(); ++i) bins[i].depth = DepthOf(BytesOfClass(i));
+  }
 
-  void* Pop(Bin& bin, size_t bytes) {
+  Bin& BinFor(size_t bytes) { return bins[ClassOf(bytes)]; }
+
+  // Null if there is no block of this class.
+  void* Pop(size_t bytes) {
+    Bin& bin = BinFor(bytes);
+    if (bin.count == 0) return nullptr;
     allocations.Add(1);
-    live.Add(static_cast<int64_t>(bytes));
-    peak.set(std::max(peak.get(), live.get()));
+    const int64_t now = live.Add(static_cast<int64_t>(bytes));
+    if (now > peak.get()) peak.set(now);
     return bin.blocks[--bin.count];
   }
 
-  void Push(Bin& bin, void* block, size_t bytes) {
+  // False if there is no room.
+  bool Push(void* block, size_t bytes) {
+    Bin& bin = BinFor(bytes);
+    if (bin.count == bin.depth) return false;
+    bin.blocks[bin.count++] = block;
     releases.Add(1);
     live.Add(-static_cast<int64_t>(bytes));
-    bin.blocks[bin.count++] = block;
+    return true;
   }
 
   Tally allocations, releases, live, peak;
-  std::array<Bin, kSmallBytes / kAlignment> bins;
+  std::array<Bin, ClassOf(kSmallBytes) + 1> bins;
 };
 
 }  // namespace
@@ -77,11 +113,11 @@ class ArenaCore {
   // Unlike its address, this is never that of a later arena.
   uint64_t id() const { return id_; }
 
-  void* Allocate(size_t bytes, size_t alignment, ThreadCache* cache) {
+  [[gnu::noinline]] void* Allocate(size_t bytes, size_t alignment, ThreadCache* cache) {
     const std::lock_guard lock(mutex_);
     Settle(cache);
-    const bool small = IsSmall(bytes, alignment);
-    const Range taken = Take(bytes, alignment, small && cache ? kCacheDepth / 2 : 1, cache);
+    const bool refills = cache != nullptr && IsSmall(bytes, alignment);
+    const Range taken = Take(bytes, alignment, refills ? cache->BinFor(bytes).depth / 2 : 1, cache);
     if (taken.empty()) {
       ++failures_;
       return nullptr;
@@ -96,12 +132,13 @@ class ArenaCore {
     return taken.data();
   }
 
-  void Deallocate(void* block, size_t bytes, size_t alignment, ThreadCache* cache) {
+  [[gnu::noinline]] void Deallocate(void* block, size_t bytes, size_t alignment,
+                                    ThreadCache* cache) {
     const std::lock_guard lock(mutex_);
     Settle(cache);
     const bool small = IsSmall(bytes, alignment);
     Give(small ? small_ : large_, RangeOf(block, bytes));
-    if (small && cache != nullptr) Shed(*cache, bytes, kCacheDepth / 2);
+    if (small && cache != nullptr) Shed(*cache, bytes, cache->BinFor(bytes).depth / 2);
     ++releases_;
     AddLive(-static_cast<int64_t>(bytes));
   }
@@ -219,9 +256,7 @@ class ArenaCore {
 
   void Drain(ThreadCache* cache) {
     if (cache == nullptr) return;
-    for (size_t bytes = kAlignment; bytes <= kSmallBytes; bytes += kAlignment) {
-      Shed(*cache, bytes, 0);
-    }
+    for (size_t i = 0; i < cache->bins.size(); ++i) Shed(*cache, BytesOfClass(i), 0);
   }
 
   // Moves the cache's counts to the arena's.
@@ -317,10 +352,9 @@ Arena::~Arena() = default;
 
 void* Arena::Allocate(size_t bytes, size_t alignment) {
   internal::ThreadCache* cache = internal::CacheFor(core_);
-  const bool cached =
-      internal::IsSmall(bytes, alignment) && cache != nullptr && cache->BinFor(bytes).count > 0;
   void* block =
-      cached ? cache->Pop(cache->BinFor(bytes), bytes) : core_->Allocate(bytes, alignment, cache);
+      cache != nullptr && internal::IsSmall(bytes, alignment) ? cache->Pop(bytes) : nullptr;
+  if (block == nullptr) block = core_->Allocate(bytes, alignment, cache);
   if (block != nullptr) internal::Unpoison(block, bytes);
   return block;
 }
@@ -328,10 +362,7 @@ void* Arena::Allocate(size_t bytes, size_t alignment) {
 void Arena::Deallocate(void* block, size_t bytes, size_t alignment) {
   internal::Poison(block, bytes);
   internal::ThreadCache* cache = internal::CacheFor(core_);
-  if (internal::IsSmall(bytes, alignment) && cache != nullptr &&
-      cache->BinFor(bytes).count < internal::kCacheDepth) {
-    return cache->Push(cache->BinFor(bytes), block, bytes);
-  }
+  if (cache != nullptr && internal::IsSmall(bytes, alignment) && cache->Push(block, bytes)) return;
   core_->Deallocate(block, bytes, alignment, cache);
 }
 

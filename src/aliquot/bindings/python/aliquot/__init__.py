@@ -18,6 +18,7 @@ from aliquot._install import (
     trim,
     uninstall,
 )
+from aliquot._model import Input, Model, Outputs, StepStats
 from aliquot._plan import Buffer, Plan, plan, validate_plan
 from aliquot._scope import Scope
 
@@ -26,9 +27,13 @@ __version__ = _core.version
 __all__ = [
     "Buffer",
     "CheckError",
+    "Input",
+    "Model",
+    "Outputs",
     "Plan",
     "Scope",
     "Stats",
+    "StepStats",
     "Tensor",
     "hooked",
     "install",

@@ -3,8 +3,9 @@ package_dir = python.get_install_dir(pure: false) / 'aliquot'
 python_headers = python_dep.partial_dependency(compile_args: true, includes: true)
 
 foreach name : [
-  '__init__.py', '__main__.py', '_core.pyi', '_hosts.py', '_imports.py', '_install.py', '_plan.py',
-  '_scope.py', '_sizes.py', '_torch_shim.py', 'host_table.h', 'py.typed', 'torch_shim.cpp',
+  '__init__.py', '__main__.py', '_core.pyi', '_hosts.py', '_imports.py', '_install.py', '_model.py',
+  '_plan.py', '_runtime.pyi', '_scope.py', '_sizes.py', '_torch_shim.py', 'host_table.h', 'py.typed',
+  'torch_shim.cpp',
 ]
   custom_target(name, input: name, output: name, command: ['cp', '@INPUT@', '@OUTPUT@'],
                 build_by_default: true, install: get_option('python'), install_dir: package_dir,
@@ -19,6 +20,9 @@ extensions = {
     'dependencies': core_dep,
   },
 }
+if with_runtime
+  extensions += {'_runtime': {'sources': files('../runtime_module.cc'), 'dependencies': runtime_dep}}
+endif
 
 # Hosts keep pointers into the code until the process ends, so it is never unloaded.
 exports = meson.current_source_dir() / '../exports.map'

@@ -1,0 +1,141 @@
+"""Runs models on NumPy arrays. NumPy and the runtime are imported with the first model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from aliquot._sizes import parse_size
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, NDArray
+
+
+class Input(NamedTuple):
+    """A dimension that may vary is its name, or None. So is the shape, if even the rank may."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str | None, ...] | None
+    required: bool
+
+
+class StepStats(NamedTuple):
+    """What one step did, as ``aliquot run --json`` reports it."""
+
+    arena_bytes: int
+    unplanned_bytes: int
+    live_bytes: int
+    copied_bytes: int
+    forwarded: int
+
+
+class Outputs(dict[str, "NDArray[Any]"]):
+    """The outputs of a step by name, in the model's order. They are the caller's own."""
+
+    stats: StepStats
+
+
+def _named(shape: Sequence[int], names: Sequence[str]) -> tuple[int | str | None, ...]:
+    return tuple(
+        size if size >= 0 else name or None
+        for size, name in zip(shape, names or [""] * len(shape), strict=True)
+    )
+
+
+def _names(names: str | Sequence[str]) -> Sequence[str]:
+    return [names] if isinstance(names, str) else names
+
+
+class Model:
+    """An ONNX model or a TensorFlow GraphDef (.pb, .pbtxt), which many threads may run at once.
+
+    `fetch` names other outputs than the graph's, and `feed` the tensors of a GraphDef that are to
+    be inputs. The rest are the options of ``aliquot run``. Raises OSError if the file cannot be
+    opened, ValueError if it is malformed, and NotImplementedError if it needs what aliquot lacks.
+    """
+
+    inputs: tuple[Input, ...]
+    output_names: tuple[str, ...]
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        fetch: Sequence[str] = (),
+        feed: Sequence[str] = (),
+        threads: int = 1,
+        prefer: Literal["speed", "memory"] = "speed",
+        memory_limit: int | str | None = None,
+        alias: bool = True,
+        forward: bool = True,
+        plan: bool = True,
+    ) -> None:
+        from aliquot import _runtime
+
+        graph_def = os.fspath(path).lower().endswith((".pb", ".pbtxt"))
+        if prefer not in ("speed", "memory"):
+            raise ValueError(f"prefer is 'speed' or 'memory', not {prefer!r}")
+        if feed and not graph_def:
+            raise ValueError("only a GraphDef can be fed tensors other than its inputs")
+        os.stat(path)
+        self._model = _runtime.load(
+            os.fsencode(path),
+            graph_def,
+            _names(feed),
+            _names(fetch),
+            threads,
+            prefer == "memory",
+            None if memory_limit is None else parse_size(memory_limit),
+            alias,
+            forward,
+            plan,
+        )
+        inputs, self.output_names = _runtime.describe(self._model)
+        self.inputs = tuple(
+            Input(name, dtype, shape and _named(shape, names), required)
+            for name, dtype, shape, names, required in inputs
+        )
+
+    def run(
+        self, feeds: Mapping[str, ArrayLike], *, out: Mapping[str, NDArray[Any]] | None = None
+    ) -> Outputs:
+        """Runs one step without the GIL. `out` gives C-contiguous arrays to write outputs into.
+
+        Contiguous feeds are read where they are. Raises ValueError on a wrong name, type or shape,
+        and MemoryError past the limit.
+        """
+        import numpy
+
+        from aliquot import _runtime
+
+        out = out or {}
+        for name, array in out.items():
+            if name not in self.output_names:
+                raise ValueError(f"there is no output {name!r}")
+            if not isinstance(array, numpy.ndarray):
+                raise TypeError(f"out[{name!r}] is not a NumPy array")
+        arrays = [numpy.require(numpy.asarray(array), None, ["C", "A"]) for array in feeds.values()]
+        tensors, stats = _runtime.run(
+            self._model,
+            list(feeds),
+            [_typed(array) for array in arrays],
+            [_typed(out[name]) if name in out else None for name in self.output_names],
+        )
+        outputs = Outputs(
+            (name, out[name] if name in out else numpy.asarray(memoryview(tensor)))
+            for name, tensor in zip(self.output_names, tensors, strict=True)
+        )
+        outputs.stats = StepStats(*stats)
+        return outputs
+
+    def trim(self) -> int:
+        """Gives back the arenas that no step is using, and says how many bytes they had."""
+        from aliquot import _runtime
+
+        return _runtime.trim(self._model)
+
+
+def _typed(array: NDArray[Any]) -> tuple[str, NDArray[Any]]:
+    return array.dtype.name if array.dtype.isnative else array.dtype.str, array

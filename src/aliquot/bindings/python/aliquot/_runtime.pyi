@@ -1,0 +1,30 @@
+from collections.abc import Sequence
+
+from aliquot._core import Tensor
+
+def load(
+    path: bytes,
+    graph_def: bool,
+    feeds: Sequence[str],
+    fetches: Sequence[str],
+    threads: int,
+    prefer_memory: bool,
+    memory_limit: int | None,
+    alias: bool,
+    forward: bool,
+    plan: bool,
+    /,
+) -> object: ...
+def describe(
+    model: object, /
+) -> tuple[
+    tuple[tuple[str, str, tuple[int, ...] | None, tuple[str, ...], bool], ...], tuple[str, ...]
+]: ...
+def run(
+    model: object,
+    names: Sequence[str],
+    arrays: Sequence[tuple[str, object]],
+    buffers: Sequence[tuple[str, object] | None],
+    /,
+) -> tuple[tuple[Tensor, ...], tuple[int, int, int, int, int]]: ...
+def trim(model: object, /) -> int: ...
