@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <limits>
+#include <numeric>
 #include <utility>
 
 namespace aliquot::internal {
@@ -46,10 +47,57 @@ void VisitNodes(size_t leaves, int levels, const Piece& piece, Inside inside, Ab
 }  // namespace
 
 Occupancy::Occupancy(const Problem& problem)
-    : grain_(problem.grain), leaves_(std::bit_ceil(problem.load.size())), nodes_(2 * leaves_) {
+    : grain_(problem.grain),
+      leaves_(std::bit_ceil(problem.load.size())),
+      starts_(problem.load.size() + 1) {
+  PrepareList(problem);
   for (const Item& item : problem.items) {
+    if (item.last - item.first <= longest_listed_) continue;
     levels_ = std::max<int>(levels_, std::bit_width<unsigned>(item.last - item.first));
   }
+  if (levels_ > 0) nodes_.resize(2 * leaves_);
+}
+
+void Occupancy::PrepareList(const Problem& problem) {
+  constexpr size_t kReach = 100;  // About how many pieces start during the longest that is listed.
+  for (const Item& item : problem.items) {
+    for (const Piece& piece : item.pieces) ++starts_[piece.first + 1];
+  }
+  std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
+  list_.resize(starts_.back());
+  longest_listed_ = static_cast<int>(kReach * starts_.size() / (list_.size() + 1));
+  size_t scanned = 0;
+  for (const Item& item : problem.items) {
+    for (const Piece& piece : item.pieces) scanned += ListedNear(piece).size();
+  }
+  if (scanned <= 2 * kReach * list_.size()) return;
+  longest_listed_ = 0;
+  list_ = {};
+}
+
+std::span<const Piece> Occupancy::ListedNear(const Piece& piece) const {
+  const size_t from = starts_[std::max(piece.first - longest_listed_, 0)];
+  return std::span(list_).subspan(from, starts_[piece.last] - from);
+}
+
+void Occupancy::OpenList(const Piece& piece) {
+  const std::span<const Piece> near = ListedNear(piece);
+  listed_.resize(near.size());
+  size_t count = 0;
+  for (const Piece& other : near) {  // Without a branch, which could not be predicted.
+    listed_[count] = {other.low, other.high};
+    count += other.last > piece.first;
+  }
+  listed_.resize(count);
+  std::ranges::sort(listed_, {}, &Range::low);
+  work_ += std::ssize(near) + 12 * std::ssize(listed_);
+  if (count == 0) return;
+  Range* last = listed_.data();
+  for (const Range range : listed_) {
+    if (range.low > last->high) *++last = range;
+    last->high = std::max(last->high, range.high);
+  }
+  cursors_.push_back({listed_.data(), last + 1});
 }
 
 void Occupancy::Clear() {
@@ -57,6 +105,8 @@ void Occupancy::Clear() {
     node.throughout.clear();
     node.sometime.clear();
   }
+  std::ranges::fill(list_, Piece{});
+  next_ = starts_;
   allowance_ = work_ + kPassAllowance;
 }
 
@@ -98,6 +148,10 @@ void Occupancy::Take(const Item& item, int64_t offset) {
     // Padding counts as taken, so that aligned neighbours merge.
     const Range range = {offset + piece.low, RoundUp(offset + piece.high, grain_)};
     allowance_ += kPieceAllowance;
+    if (piece.last - piece.first <= longest_listed_) {
+      list_[next_[piece.first]++] = {piece.first, piece.last, range.low, range.high};
+      continue;
+    }
     const auto mark = [&](size_t node) { return Merge(nodes_[node].sometime, range); };
     const auto cover = [&](size_t node) {
       if (node < leaves_) Merge(nodes_[node].throughout, range);
@@ -109,6 +163,8 @@ void Occupancy::Take(const Item& item, int64_t offset) {
 
 void Occupancy::Open(const Piece& piece) {
   cursors_.clear();
+  if (longest_listed_ > 0) OpenList(piece);
+  if (nodes_.empty()) return;
   const auto add = [&](const Ranges& ranges) {
     work_ += 5;
     if (!ranges.empty()) cursors_.push_back({ranges.data(), ranges.data() + ranges.size()});

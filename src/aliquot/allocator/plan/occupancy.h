@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "aliquot/allocator/plan/problem.h"
@@ -11,7 +12,8 @@ namespace aliquot::internal {
 // A segment tree over sections whose nodes hold merged byte ranges, so that an operation costs by
 // the holes that it meets, not by the buffers that are live. So that the cost of a pass stays about
 // linear, it gives up the smallest holes where there are very many, and puts an item on top when
-// looking for holes has taken too long.
+// looking for holes has taken too long. Where few pieces are live at once, the short ones are in a
+// plain list instead, which is several times faster to scan.
 class Occupancy {
  public:
   explicit Occupancy(const Problem& problem);
@@ -43,6 +45,10 @@ class Occupancy {
     const Range* end;
   };
 
+  void PrepareList(const Problem& problem);
+  std::span<const Piece> ListedNear(const Piece& piece) const;
+  void OpenList(const Piece& piece);
+
   // Returns whether any of the range is new.
   bool Merge(Ranges& ranges, Range range);
   void CloseSmallHoles(Ranges& ranges);
@@ -54,7 +60,11 @@ class Occupancy {
   size_t leaves_;
   int levels_ = 0;  // In use. No piece spans a node above them.
   std::vector<Node> nodes_;
-  std::vector<Cursor> cursors_;  // Over all that is taken during the open piece.
+  int longest_listed_ = 0;
+  std::vector<Piece> list_;            // By first section, with empty places for those to come.
+  std::vector<size_t> starts_, next_;  // Each section's first place in it, and first empty one.
+  Ranges listed_;                      // What it takes during the open piece.
+  std::vector<Cursor> cursors_;        // Over all that is taken during the open piece.
   int64_t work_ = 0;
   int64_t allowance_ = 0;  // What `work_` may come to.
 };
