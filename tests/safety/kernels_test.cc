@@ -3,7 +3,10 @@
 #include <algorithm>
 #include <set>
 
+#include "aliquot/ops/dnn/onednn.h"
+#include "aliquot/runtime/model_state.h"
 #include "aliquot/safety/kernel_check.h"
+#include "tests/ops/training/samples.h"
 #include "tests/safety/random_graph.h"
 #include "tests/test_util.h"
 
@@ -39,21 +42,33 @@ std::vector<KernelSample> Samples() {
   const Tensor mask = Random({3, 37}, DType::kBool);
   const Tensor image = Random({2, 4, 6, 10});
   const auto channels = [] { return Positive({4}); };
+  const Attributes window = {{"kernel_shape", Ints{3, 3}}, {"pads", Ints(4, 1)}};
+  const auto scope = [](const char* shapes) -> Attributes {
+    return {{"T", 1}, {"_offsets", Ints{0, 64}}, {"_elements", 32}, {shapes, Shapes{{3}, {4}}}};
+  };
   return {
+      {"AveragePool", {image}, window},
       {"Cast", {matrix}, {{"to", 11}}},
       {"Cast", {matrix}, {{"to", 1}}},
       {"Clip", {matrix, TensorOf({}, {-1.0F}), TensorOf({}, {1.0F})}},
       {"Concat", {matrix, other}, {{"axis", 0}}},
       {"Concat", {matrix, other}, {{"axis", 1}}},
       {"ConstantOfShape", {List({3, 5})}},
+      {"Conv", {image, Random({5, 4, 3, 3}), Random({5})}},
+      {"ConvTranspose", {image, Random({4, 3, 2, 2})}, {{"strides", Ints{2, 2}}}},
       {"CumSum", {matrix, Scalar(1)}},
       {"DepthToSpace", {image}, {{"blocksize", 2}}},
       {"Expand", {matrix, List({2, 3, 37})}},
       {"Gather", {matrix, List({2, 0})}},
       {"GatherElements", {matrix, Random({3, 5}, DType::kInt64)}, {{"axis", 1}}},
       {"GatherND", {matrix, TensorOf<int64_t>({2, 1}, {2, 0})}},
+      {"GlobalAveragePool", {image}},
+      {"GlobalMaxPool", {image}},
       {"InstanceNormalization", {image, channels(), channels()}},
       {"LRN", {image}, {{"size", 3}}},
+      {"MatMul", {matrix, Random({37, 5})}},
+      {"MaxPool", {image}, window},
+      {"MaxPool", {image}, window, 2},
       {"Pad", {matrix, List({1, 2, 0, 1})}},
       {"Range", {Scalar(1), Scalar(20), Scalar(3)}},
       {"Reshape", {matrix, List({-1})}},
@@ -66,8 +81,43 @@ std::vector<KernelSample> Samples() {
       {"Tile", {matrix, List({2, 2})}},
       {"Unsqueeze", {matrix, List({1})}},
       {"Where", {mask, matrix, other}},
-      // MORE
+      {"_ScopedAllocatorConcat", {Random({3}), Random({4})}, scope("_shapes")},
+      {"_ScopedAllocatorSplit", {Random({32})}, scope("shapes"), 2},
   };
+}
+
+// The nodes that the passes make of random graphs, a few of each form.
+void AddRewrittenNodes(std::vector<KernelSample>& samples) {
+  std::map<std::string, int> seen;
+  for (uint64_t seed = 7; seed < 1000; seed += 8) {
+    const RandomCase given = MakeRandomCase(seed);
+    const Model model = Must(Model::Create(given.graph));
+    const auto program = Must(internal::ModelState::Of(model).ProgramFor(given.feeds));
+    for (const internal::Instruction& instruction : program->instructions) {
+      const Node& node = *instruction.node;
+      if (!node.op.starts_with('_') || instruction.deferred) continue;
+      KernelSample sample{node.op, {}, node.attributes, static_cast<int>(node.outputs.size())};
+      std::string form = node.op;
+      for (const ValueId id : node.inputs) {
+        Tensor& input = sample.inputs.emplace_back();
+        if (id == kNoValue) continue;
+        const Value& value = program->graph.values[id];
+        input = value.constant ? value.constant : Random(value.type->shape, value.type->dtype);
+        form += Text(" ", input.shape().rank(), input.bytes() == 0 ? " empty" : "");
+      }
+      if (++seen[form] <= 2) samples.push_back(std::move(sample));
+    }
+  }
+}
+
+const std::vector<KernelSample>& AllSamples() {
+  static const std::vector<KernelSample> all = [] {
+    std::vector<KernelSample> samples = Samples();
+    std::ranges::move(TrainingSamples(), std::back_inserter(samples));
+    AddRewrittenNodes(samples);
+    return samples;
+  }();
+  return all;
 }
 
 // They declare the forwards of their family, but no input of theirs has the output's type.
@@ -92,12 +142,14 @@ TEST_P(BuiltInKernels, KeepToTheirDeclaredAliasing) {
     return absl::OkStatus();
   };
   for (const KernelSample& sample : PlainSamples(op)) run(sample).IgnoreError();
-  static const std::vector<KernelSample> samples = Samples();
-  for (const KernelSample& sample : samples) {
+  for (const KernelSample& sample : AllSamples()) {
     if (sample.op != op.name) continue;
     EXPECT_EQ(run(sample), absl::OkStatus());
   }
 
+  if (accepted == 0 && op.name.starts_with('_') && ops::dnn::BlockSize() == 0) {
+    GTEST_SKIP() << "this CPU has no blocked layout";
+  }
   EXPECT_GT(accepted, 0) << "add a sample of " << op.name << " to " << __FILE__;
   if (kNumbersToBools.contains(op.name)) return;
   for (const Forward declared : op.forwards) {

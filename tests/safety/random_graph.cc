@@ -74,7 +74,6 @@ class Generator {
   // Adds the node if its op accepts it and its results are small. Gives the first of them.
   ValueId Try(const char* op, const std::vector<ValueId>& inputs, Attributes attributes = {},
               int outputs = 1) {
-    if (FindOp(op) == nullptr) return inputs[0];  // TEMP
     for (const auto& [name, fallback] : FindOp(op)->attributes) {
       if (attributes.Find(name) == nullptr) attributes.Set(name, fallback);
     }
@@ -175,8 +174,8 @@ class Generator {
   }
 
   void Combine(ValueId x, const Shape& shape) {
-    const char* op = Pick({"Add", "Sub", "Max", "Sum", "Mul"});
-    if (op == std::string_view("Sum")) {
+    const char* op = Pick({"Add", "Sub", "Max", "AddN", "Mul"});
+    if (op == std::string_view("AddN")) {
       Try(op, {x, Partner(x), Partner(x)});
     } else if (op == std::string_view("Mul")) {
       Try(op, {x, Weights(shape.rank() == 4 ? Shape{shape[1], 1, 1} : Shape{shape.back()})});
@@ -200,7 +199,7 @@ class Generator {
 
   void ImageOp(ValueId x, const Shape& shape) {
     const Shape channels = {shape[1]};
-    switch (Below(7)) {
+    switch (Below(8)) {
       case 0:
         Try(Pick({"MaxPool", "AveragePool"}), {x},
             {{"kernel_shape", Ints{3, 3}},
@@ -214,6 +213,11 @@ class Generator {
         break;
       case 2:
         Try("Mul", {x, Try("Sigmoid", {Try("GlobalAveragePool", {x})})});
+        break;
+      case 3:
+        Try("DepthToSpace",
+            {Try("Conv", {x, Weights({64, shape[1], 1, 1}, 0.2)})},
+            {{"blocksize", 2}, {"mode", Pick({"CRD", "DCR"})}});
         break;
       default:
         Convolve(x, shape);
@@ -229,8 +233,9 @@ class Generator {
     if (roll < 45) return Slice(x, shape);
     if (roll < 55) return View(x, shape);
     if (roll < 72) return Combine(x, shape);
-    if (roll < 74) {
-      Try("MatMul", {x, Weights({shape.back(), shape.back()}, 0.5)});
+    if (roll < (images_ ? 80 : 73)) {
+      const ValueId y = Try("MatMul", {x, Weights({shape.back(), shape.back()}, 0.5)});
+      if (OneIn(2)) Try("Add", {y, Partner(y)});
     } else {
       Try(Pick({"Relu", "Neg", "Neg", "Abs", "Tanh", "Sigmoid", "Softmax"}), {x});
     }
