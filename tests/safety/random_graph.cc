@@ -207,17 +207,16 @@ class Generator {
              {"strides", Ints(2, Pick({1, 2}))}});
         break;
       case 1:
-        Try("BatchNormalization",
-            {x, Weights(channels), Weights(channels), Weights(channels),
-             Constant(RandomTensor(random_, channels, DType::kFloat32, 1, 2))});
+        // It has no kernel to ask: a pass lowers it.
+        pool_.push_back(graph_.AddNode("BatchNormalization", {x, Weights(channels), Weights(channels), Weights(channels),
+                                   Constant(RandomTensor(random_, channels, DType::kFloat32, 1, 2))}));
+        types_[pool_.back()] = types_[x];
         break;
       case 2:
         Try("Mul", {x, Try("Sigmoid", {Try("GlobalAveragePool", {x})})});
         break;
       case 3:
-        Try("DepthToSpace",
-            {Try("Conv", {x, Weights({64, shape[1], 1, 1}, 0.2)})},
-            {{"blocksize", 2}, {"mode", Pick({"CRD", "DCR"})}});
+        Try("ConvTranspose", {x, Weights({shape[1], Pick({3, 16}), 2, 2}, 0.2)}, {{"strides", Ints{2, 2}}});
         break;
       default:
         Convolve(x, shape);

@@ -49,8 +49,9 @@ bool Close(const std::vector<Tensor>& these, const std::vector<Tensor>& those) {
   });
 }
 
-// The graph as it was written: no pass rewrites it, and nothing is shared.
+// The graph as it was written: it is lowered and no more, and nothing is shared.
 std::vector<Tensor> RunAsWritten(const Model& model, RandomCase given) {
+  Must(internal::RunPhase(Phase::kLower, given.graph, {}));
   for (const GraphInput& input : given.graph.inputs) {
     given.graph.values[input.value].type = TensorType{input.dtype, *input.shape};
   }
