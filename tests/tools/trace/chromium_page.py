@@ -8,7 +8,7 @@ import signal
 import subprocess
 import tempfile
 
-import pytest
+from trace_files import require
 
 
 class Page:
@@ -88,9 +88,7 @@ class Page:
 
 @contextlib.contextmanager
 def chromium_page():
-    program = shutil.which("chromium") or shutil.which("google-chrome")
-    if not program:
-        pytest.skip("Chromium is not installed")
+    program = require(shutil.which("chromium") or shutil.which("google-chrome"), "Chromium")
     flags = [
         *("--headless", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage"),
         *("--disable-background-networking", "--disable-component-update", "--no-proxy-server"),

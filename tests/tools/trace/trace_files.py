@@ -5,6 +5,8 @@ import os
 import subprocess
 from pathlib import Path
 
+import pytest
+
 FIXTURE = Path(__file__).with_name("version1.trace")
 MAGIC = b"\x89ALIQUOT\r\n"
 FIELDS = (
@@ -130,6 +132,14 @@ def loop_trace(steps=12, marked=True, leak=64):
         for layer in range(5):
             trace.add("release", 100_000 + 1000 * layer, 1000)
     return trace
+
+
+def require(found, name):
+    """Skips a test whose reader is not installed, or fails it under ALIQUOT_REQUIRE_READERS=1."""
+    if not found:
+        stop = pytest.fail if os.environ.get("ALIQUOT_REQUIRE_READERS") == "1" else pytest.skip
+        stop(f"{name} is not installed")
+    return found
 
 
 def aliquot(*arguments, status=0):
