@@ -1,0 +1,3 @@
+if mpi.found()
+  executable('all_reduce', 'all_reduce.cc', dependencies: collective_dep)
+endif
