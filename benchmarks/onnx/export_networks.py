@@ -57,7 +57,7 @@ class Sppf(nn.Module):
 
 
 class Detector(nn.Module):
-    """Shaped like the smallest YOLOv8. Gives a box and class scores for each cell of three grids."""
+    """Shaped like the smallest YOLOv8. Gives a box and class scores for each cell of 3 grids."""
 
     BINS, CLASSES = 16, 80
 

@@ -62,7 +62,9 @@ def measure_files(command: list[str], options: argparse.Namespace) -> None:
     total = 0.0
     for path in options.files:
         with path.open(newline="") as file:
-            buffers = [Buffer(*(int(row[k]) for k in Buffer._fields)) for row in csv.DictReader(file)]
+            buffers = [
+                Buffer(*(int(row[k]) for k in Buffer._fields)) for row in csv.DictReader(file)
+            ]
         if options.disguise is not None:
             buffers = disguise(random.Random(options.disguise), buffers)
         result = plan(command, buffers)

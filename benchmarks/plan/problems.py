@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 HEIGHT = 1 << 20
@@ -64,7 +65,7 @@ def churn(dice: random.Random, count: int, live: int = 12) -> list[Buffer]:
         freed = sum(size for _, size in dying)
         parts = min(dice.randint(1, 4 if len(column) < live else 2), freed)
         edges = [0, *sorted(dice.sample(range(1, freed), parts - 1)), freed]
-        column[first : first + len(dying)] = [(time, b - a) for a, b in zip(edges, edges[1:])]
+        column[first : first + len(dying)] = [(time, b - a) for a, b in pairwise(edges)]
     done += [Buffer(born, time + 1, size) for born, size in column]
     return [Buffer(a, b, size * (HEIGHT // grid)) for a, b, size in done[:count]]
 

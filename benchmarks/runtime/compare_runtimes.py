@@ -170,7 +170,9 @@ def main() -> int:
     for model in args.models:
         trial = make_trial(args, model)
         rounds = [[RUNTIMES[name](trial) for name in names] for _ in range(args.rounds)]
-        row = results[model.stem] = dict(zip(names, map(min, zip(*rounds, strict=True)), strict=True))
+        row = results[model.stem] = dict(
+            zip(names, map(min, zip(*rounds, strict=True)), strict=True)
+        )
         for name, best in row.items():
             copied = "" if best.copied_bytes is None else best.copied_bytes
             print(

@@ -40,7 +40,7 @@ def test_threads_share_a_model_and_own_their_outputs(path):
     assert model.inputs == (aliquot.Input("x", "float32", ("n", 3), True),)
     feeds = [np.asfortranarray(sample(rows)) for rows in range(1, 20)]
     with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda x: model.run({"x": x}), feeds))
+        results = list(pool.map(model.run, [{"x": x} for x in feeds]))
     del model
     for x, outputs in zip(feeds, results, strict=True):
         assert np.array_equal(outputs["y"], expected(x))

@@ -7,6 +7,7 @@
 
 #include <gtest/gtest.h>
 
+#include "aliquot/ops/dnn/onednn.h"
 #include "aliquot/runtime/model.h"
 #include "aliquot/runtime/onnx/import.h"
 #include "tests/test_util.h"
@@ -20,16 +21,19 @@ std::string HazardsFolder() {
 }
 
 Model LoadHazard(const std::string& name, ModelOptions options = {}) {
-  return Must(Model::Create(Must(ImportOnnx(HazardsFolder() + name + "/model.onnx")), std::move(options)));
+  return Must(
+      Model::Create(Must(ImportOnnx(HazardsFolder() + name + "/model.onnx")), std::move(options)));
 }
 
 Tensor ReadData(const std::string& name, int set, const char* kind, size_t index) {
-  return Must(ReadOnnxTensor(Text(HazardsFolder(), name, "/test_data_set_", set, "/", kind, "_", index, ".pb")));
+  return Must(ReadOnnxTensor(
+      Text(HazardsFolder(), name, "/test_data_set_", set, "/", kind, "_", index, ".pb")));
 }
 
 Feeds ReadFeeds(const Model& model, const std::string& name, int set) {
   Feeds feeds;
-  for (const Model::Input& input : model.inputs()) feeds[input.name] = ReadData(name, set, "input", feeds.size());
+  for (const Model::Input& input : model.inputs())
+    feeds[input.name] = ReadData(name, set, "input", feeds.size());
   return feeds;
 }
 
@@ -39,7 +43,8 @@ void ExpectClose(const Tensor& got, const Tensor& want) {
   const auto compare = [&]<typename T>(T) {
     for (size_t i = 0; i < want.values<T>().size(); ++i) {
       const T expected = want.values<T>()[i];
-      ASSERT_NEAR(got.values<T>()[i], expected, 1e-5 + 1e-4 * std::abs(expected)) << "element " << i;
+      ASSERT_NEAR(got.values<T>()[i], expected, 1e-5 + 1e-4 * std::abs(expected))
+          << "element " << i;
     }
   };
   ASSERT_TRUE(want.dtype() == DType::kFloat32 || want.dtype() == DType::kFloat64);
@@ -68,7 +73,8 @@ TEST(Hazards, EachGivesTheRightValuesUnderEverySwitch) {
   for (const auto& entry : std::filesystem::directory_iterator(HazardsFolder())) {
     for (int on = 0; on < 8; ++on) {
       SCOPED_TRACE(Text(entry.path().filename(), " with the switches ", on));
-      Alternate(entry.path().filename(), {.alias = (on & 1) != 0, .forward = (on & 2) != 0, .plan = (on & 4) != 0});
+      Alternate(entry.path().filename(),
+                {.alias = (on & 1) != 0, .forward = (on & 2) != 0, .plan = (on & 4) != 0});
     }
     ++cases;
   }
@@ -80,11 +86,16 @@ TEST(Hazards, CopiesAreAvoidedWhereThatIsSafe) {
     const Model model = LoadHazard(name);
     return Must(model.Run(ReadFeeds(model, name, 0))).stats.copied_bytes;
   };
-  for (const char* name : {"concat_nested", "concat_dense_prefixes", "concat_odd_sizes", "concat_empty_inputs",
-                           "concat_input_read_after_inplace", "slices_overlap_inplace"}) {
+  for (const char* name : {"concat_odd_sizes", "concat_empty_inputs", "slices_overlap_inplace"}) {
     EXPECT_EQ(copied(name), 0) << name;
   }
-  for (const char* name : {"concat_same_tensor_twice", "concat_graph_input_then_relu", "concat_inner_axis"}) {
+  // These join images of 8 channels, which do not fill a block of 16.
+  for (const char* name :
+       {"concat_nested", "concat_dense_prefixes", "concat_input_read_after_inplace"}) {
+    EXPECT_EQ(copied(name) == 0, ops::dnn::BlockSize() <= 8) << name;
+  }
+  for (const char* name :
+       {"concat_same_tensor_twice", "concat_graph_input_then_relu", "concat_inner_axis"}) {
     EXPECT_GT(copied(name), 0) << name;
   }
 }

@@ -22,12 +22,13 @@ struct Refusals final : EventSink {
   std::map<std::string, Reason> by_node;
 };
 
-// A graph with the input x = [1, -2], from whose last node a copy leaves, so that all else is in the
-// arena.
+// A graph with the input x = [1, -2], from whose last node a copy leaves, so that all else is in
+// the arena.
 class SmallModel : public testing::Test {
  protected:
   ValueId Add(const std::string& op, std::vector<ValueId> inputs, const std::string& name = "") {
-    return graph_.AddNode(op, std::move(inputs), op == "Concat" ? Attributes{{"axis", 0}} : Attributes(), name);
+    return graph_.AddNode(op, std::move(inputs),
+                          op == "Concat" ? Attributes{{"axis", 0}} : Attributes(), name);
   }
   Model Make(std::vector<ValueId> outputs, ModelOptions options = {}) {
     graph_.outputs = std::move(outputs);
@@ -79,7 +80,8 @@ TEST_F(SmallModel, KernelsWorkInPlaceOnAJoinAndOnItsSlices) {
 TEST_F(SmallModel, LaterStepsAllocateOnlyTheirOutputs) {
   LimitAllocator allocator(DefaultAllocator(), 1 << 20);
   const ValueId a = Add("Neg", {x_});
-  const Model model = Make({Add("ReduceSum", {Add("Concat", {a, Add("Exp", {a})})})}, {.allocator = &allocator});
+  const Model model =
+      Make({Add("ReduceSum", {Add("Concat", {a, Add("Exp", {a})})})}, {.allocator = &allocator});
   const size_t arena = Must(model.Run(feeds_)).stats.arena_bytes;
   const uint64_t before = allocator.Stats().allocations;
   EXPECT_EQ(Must(model.Run(feeds_)).stats.unplanned_bytes, 0);
@@ -95,9 +97,12 @@ TEST_F(SmallModel, WritesIntoTheCallersBuffersUnlessTheyOverlap) {
   const Tensor both = TensorOf({4}, {0, 0, 0, 0});
   Must(model.Run(feeds_, {.outputs = {Must(both.Slice(0, 2)), Must(both.Slice(2, 4))}}));
   EXPECT_EQ(ValuesOf(both), (Values{-1, 2, 1, -2}));
-  EXPECT_TRUE(FailsWith(model.Run(feeds_, {.outputs = {Must(both.Slice(0, 2)), Must(both.Slice(1, 3))}}), "overlap"));
-  EXPECT_TRUE(FailsWith(model.Run(feeds_, {.outputs = {feeds_["x"], Tensor()}}), "overlaps the input"));
-  EXPECT_TRUE(FailsWith(model.Run(feeds_, {.outputs = {both, Tensor()}}), "its buffer is float32[4]"));
+  EXPECT_TRUE(FailsWith(
+      model.Run(feeds_, {.outputs = {Must(both.Slice(0, 2)), Must(both.Slice(1, 3))}}), "overlap"));
+  EXPECT_TRUE(
+      FailsWith(model.Run(feeds_, {.outputs = {feeds_["x"], Tensor()}}), "overlaps the input"));
+  EXPECT_TRUE(
+      FailsWith(model.Run(feeds_, {.outputs = {both, Tensor()}}), "its buffer is float32[4]"));
 }
 
 TEST_F(SmallModel, ThreadsShareAModelAcrossMoreShapesThanItCaches) {
@@ -133,7 +138,8 @@ TEST_F(SmallModel, AKernelThatKeepsItsOutputCostsMemoryButNoWrongValue) {
                   return absl::OkStatus();
                 };
               }});
-  const ValueId joined = Add("Concat", {Add("Neg", {Add("KeepOnes", {x_})}, "neg"), Add("Abs", {x_})});
+  const ValueId joined =
+      Add("Concat", {Add("Neg", {Add("KeepOnes", {x_})}, "neg"), Add("Abs", {x_})});
   const Model model = Make({Add("ReduceSum", {joined})});
   for (int step = 0; step < 2; ++step) {
     const StepResult result = Must(model.Run(feeds_, {.events = &refusals_}));
@@ -160,7 +166,8 @@ TEST_F(SmallModel, NamesWhatIsWrongWithAGraph) {
     return Model::Create(graph_);
   };
   EXPECT_TRUE(FailsWith(create(Add("Foo", {Add("Bar", {x_})})), "unsupported ops: Bar, Foo"));
-  EXPECT_TRUE(FailsWith(create(graph_.AddNode("Relu", {x_}, {{"slope", 1}})), "'slope' is not supported"));
+  EXPECT_TRUE(
+      FailsWith(create(graph_.AddNode("Relu", {x_}, {{"slope", 1}})), "'slope' is not supported"));
   EXPECT_TRUE(FailsWith(create(graph_.AddNode("Gemm", {x_, x_}, {{"alpha", "two"}})), "'alpha'"));
   EXPECT_TRUE(FailsWith(create(Add("Add", {x_})), "it has 1 inputs"));
   const ValueId loop = Add("Add", {x_, x_});

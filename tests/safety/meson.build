@@ -8,11 +8,11 @@ gtests += {
 # scripts/sanitize builds this again with libFuzzer.
 trace_readers = []
 foreach source : command_sources
-  if import('fs').stem(source) in ['arena_estimate', 'command', 'growth', 'lifetimes', 'names',
+  if import('fs').stem(source) in ['arena_estimate', 'command', 'csv', 'growth', 'lifetimes', 'names',
                                    'profile', 'reader', 'replay', 'summary']
     trace_readers += source
   endif
 endforeach
 executable('fuzz-replay', 'fuzz/replay.cc', 'fuzz/targets.cc',
            objects: aliquot.extract_objects(trace_readers),
-           dependencies: safety_dep, override_options: ['optimization=0'])
+           dependencies: command_deps, override_options: ['optimization=0'])

@@ -208,15 +208,18 @@ class Generator {
         break;
       case 1:
         // It has no kernel to ask: a pass lowers it.
-        pool_.push_back(graph_.AddNode("BatchNormalization", {x, Weights(channels), Weights(channels), Weights(channels),
-                                   Constant(RandomTensor(random_, channels, DType::kFloat32, 1, 2))}));
+        pool_.push_back(
+            graph_.AddNode("BatchNormalization",
+                           {x, Weights(channels), Weights(channels), Weights(channels),
+                            Constant(RandomTensor(random_, channels, DType::kFloat32, 1, 2))}));
         types_[pool_.back()] = types_[x];
         break;
       case 2:
         Try("Mul", {x, Try("Sigmoid", {Try("GlobalAveragePool", {x})})});
         break;
       case 3:
-        Try("ConvTranspose", {x, Weights({shape[1], Pick({3, 16}), 2, 2}, 0.2)}, {{"strides", Ints{2, 2}}});
+        Try("ConvTranspose", {x, Weights({shape[1], Pick({3, 16}), 2, 2}, 0.2)},
+            {{"strides", Ints{2, 2}}});
         break;
       default:
         Convolve(x, shape);

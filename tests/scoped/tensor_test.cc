@@ -56,7 +56,8 @@ TEST(Tensor, IsExclusiveByByteRange) {
 
 TEST(Tensor, NeverOwnsBorrowedMemory) {
   const auto values = std::make_shared<std::vector<float>>(4, 1.0f);
-  Tensor slice = Must(Must(Tensor::Borrow(DType::kFloat32, {4}, values->data(), values)).Slice(1, 2));
+  Tensor slice =
+      Must(Must(Tensor::Borrow(DType::kFloat32, {4}, values->data(), values)).Slice(1, 2));
   EXPECT_EQ(slice.WhyNotExclusive(), Reason::kReadOnly);
   EXPECT_EQ(values.use_count(), 2);
   slice.Reset();
@@ -67,7 +68,8 @@ TEST(Tensor, KeepsItsBlockUntilTheLastSliceGoes) {
   LimitAllocator allocator(DefaultAllocator(), 1024);
   Tensor slice = Must(Must(Tensor::Allocate(DType::kFloat16, {256}, allocator)).Slice(8, 9));
   EXPECT_EQ(allocator.Stats().live_bytes, 512);
-  EXPECT_TRUE(absl::IsResourceExhausted(Tensor::Allocate(DType::kUint8, {513}, allocator).status()));
+  EXPECT_TRUE(
+      absl::IsResourceExhausted(Tensor::Allocate(DType::kUint8, {513}, allocator).status()));
   slice.Reset();
   EXPECT_EQ(allocator.Stats().live_bytes, 0);
 }

@@ -23,7 +23,10 @@ def aliquot(tmp_path):
         helper.make_tensor_value_info("index", TensorProto.INT64, [1]),
     ]
     outputs = [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)]
-    model = helper.make_model(helper.make_graph(nodes, "g", inputs, outputs)).SerializeToString()
+    graph = helper.make_graph(nodes, "g", inputs, outputs)
+    model = helper.make_model(
+        graph, opset_imports=[helper.make_opsetid("", 21)]
+    ).SerializeToString()
     (tmp_path / "model.onnx").write_bytes(model)
     (tmp_path / "cut.onnx").write_bytes(model[: len(model) // 2])
     x = np.array([[1, -2]], np.float32)
@@ -43,7 +46,9 @@ def aliquot(tmp_path):
 @pytest.mark.parametrize("feed", ["x.npy", "x.pb"])
 def test_writes_the_fetches_in_order(aliquot, tmp_path, feed):
     flags = ["--fetch", "joined", "--fetch", "negated", "--output-dir", "new/out", "--repeat", "3"]
-    report = json.loads(aliquot("run", "--input", f"x={feed}", "model.onnx", *flags, "--json").stdout)
+    report = json.loads(
+        aliquot("run", "--input", f"x={feed}", "model.onnx", *flags, "--json").stdout
+    )
     assert np.load(tmp_path / "new/out/output_0.npy").tolist() == [[-1, 2], [1, -2]]
     assert np.load(tmp_path / "new/out/output_1.npy").tolist() == [[-1, 2]]
     assert len(report["step_ms"]) == 3

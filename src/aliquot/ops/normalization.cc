@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "aliquot/ops/activation.h"
+#include "aliquot/ops/dnn/onednn.h"
 #include "aliquot/ops/rewriter.h"
 #include "aliquot/ops/strided.h"
 #include "aliquot/ops/support.h"
@@ -158,7 +159,10 @@ absl::StatusOr<Kernel> PrepareAffine(PrepareContext& node) {
   const auto& [dtype, shape, layout] = node.input(0);
   ALIQUOT_RETURN_IF_ERROR(CheckInputTypes(node, dtype));
   if (shape.empty()) return Invalid("the input is a scalar");
-  const int lanes = layout == Layout::kBlocked ? static_cast<int>(shape.back()) : 1;
+  // The parameters of a blocked image are blocked too.
+  const bool blocked =
+      shape.rank() == 5 && node.input(1).shape.rank() == 5 && shape.back() == dnn::BlockSize();
+  const int lanes = blocked ? static_cast<int>(shape.back()) : 1;
   const int64_t channels = shape.rank() > 1 ? shape[1] : 1;
   for (const int i : {1, 2}) {
     if (node.input(i).shape.elements() != channels * lanes) {

@@ -166,8 +166,8 @@ class Wiring {
       VisitScopeOp(index);
     } else if (At(node.inputs, 0) != kNoValue) {
       const Location source = location_[node.inputs[0]];
-      const bool splits_rows = node.op == "Split" &&
-                               node.attributes.Get<int64_t>("axis") == 0 && !IsScope(source.root);
+      const bool splits_rows =
+          node.op == "Split" && node.attributes.Get<int64_t>("axis") == 0 && !IsScope(source.root);
       for (int i = 0; i < std::ssize(node.outputs); ++i) {
         if (node.outputs[i] == kNoValue) continue;
         if (Renames(node)) location_[node.outputs[i]] = source;
@@ -264,8 +264,8 @@ class Wiring {
       const Node& reader = graph_.nodes[index];
       const bool only_ordered =
           reader.op == kSplitOp ? input > 0 : reader.op == kConcatOp && input == 0;
-      const bool only_renamed = index < writer && Renames(reader) &&
-                                Pairs(reader, "_scoped_allocator").empty();
+      const bool only_renamed =
+          index < writer && Renames(reader) && Pairs(reader, "_scoped_allocator").empty();
       if (index == writer || only_ordered || only_renamed || reader.op == "Shape") continue;
       if (!Precedes(index, writer)) return Add(writer, cause, value, reader.name);
     }

@@ -1,7 +1,7 @@
 """GraphDefs through the command: TensorFlow's own outputs, the importer, and MPI.
 
-cases.tar.xz has a folder for each case: graph.pbtxt, and case.json, which names the arrays that were
-fed to TensorFlow 2.19 and those that it gave back.
+cases.tar.xz has a folder for each case: graph.pbtxt, and case.json, which names the arrays that
+were fed to TensorFlow 2.19 and those that it gave back.
 """
 
 import json
@@ -17,20 +17,33 @@ import pytest
 
 COMMAND = os.environ["ALIQUOT_COMMAND"]
 with tarfile.open(Path(__file__).with_name("cases.tar.xz")) as archive:
-    FILES = {Path(entry.name): archive.extractfile(entry).read() for entry in archive if entry.isfile()}
+    FILES = {
+        Path(entry.name): archive.extractfile(entry).read() for entry in archive if entry.isfile()
+    }
 CASES = sorted(path.parent.name for path in FILES if path.name == "case.json")
 SHARING_OFF = ["--no-alias", "--no-forward", "--no-plan"]
 
 
 def run(folder, *arguments, launcher=(), environment=None):
     command = [*launcher, COMMAND, "run", *arguments]
-    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=60, check=False)
+    return subprocess.run(
+        command,
+        cwd=folder,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=60,
+        check=False,
+    )
 
 
 def outputs(folder, *arguments):
     done = run(folder, *arguments, "--output-dir", "out")
     assert done.returncode == 0, done.stderr
-    return [np.load(folder / f"out/output_{k}.npy") for k in range(len(list((folder / "out").iterdir())))]
+    return [
+        np.load(folder / f"out/output_{k}.npy")
+        for k in range(len(list((folder / "out").iterdir())))
+    ]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -65,7 +78,12 @@ def placeholder(name, *sizes):
 
 def constant(name, sizes, values, *inputs):
     listed = " ".join(f"float_val: {value}" for value in np.ravel(values))
-    return node(name, "Const", *inputs, value=f"tensor {{ dtype: DT_FLOAT tensor_shape {{ {shape(*sizes)} }} {listed} }}")
+    return node(
+        name,
+        "Const",
+        *inputs,
+        value=f"tensor {{ dtype: DT_FLOAT tensor_shape {{ {shape(*sizes)} }} {listed} }}",
+    )
 
 
 def write(folder, text, name="g.pbtxt"):
@@ -78,7 +96,11 @@ def test_reads_the_binary_form_and_skips_unknown_fields(tmp_path):
         return bytes([number << 3 | 2, len(payload)]) + payload
 
     tensor = b"\x08\x01" + field(2, field(2, b"\x08\x02")) + field(4, struct.pack("<2f", 1, -2))
-    first = field(1, b"c") + field(2, b"Const") + field(5, field(1, b"value") + field(2, field(8, tensor)))
+    first = (
+        field(1, b"c")
+        + field(2, b"Const")
+        + field(5, field(1, b"value") + field(2, field(8, tensor)))
+    )
     second = field(1, b"y") + field(2, b"Neg") + field(3, b"c") + field(4, b"/cpu:0")
     data = field(1, first) + field(1, second) + field(4, b"\x08\x07")
     (tmp_path / "g.pb").write_bytes(data)
@@ -90,36 +112,58 @@ def test_reads_the_binary_form_and_skips_unknown_fields(tmp_path):
 def test_a_feed_cuts_off_what_would_have_made_it(tmp_path):
     graph = node("a", "Unheard") + node("b", "Exp", "a", T="type: DT_FLOAT") + node("c", "Neg", "b")
     np.save(tmp_path / "b.npy", np.float32([1, 2]))
-    assert outputs(tmp_path, write(tmp_path, graph), "--input=b:0=b.npy", "--fetch=c")[0].tolist() == [-1, -2]
+    assert outputs(tmp_path, write(tmp_path, graph), "--input=b:0=b.npy", "--fetch=c")[
+        0
+    ].tolist() == [-1, -2]
 
 
 def test_a_constant_repeats_its_last_value_and_passes_on_its_control_edges(tmp_path):
     reduce = node("sum", "CollectiveReduce", "x", group_size="i: 1")
-    graph = write(tmp_path, placeholder("x", -1) + reduce + constant("c", [5], [1, 2], "^sum") + node("y", "Neg", "c"))
+    graph = write(
+        tmp_path,
+        placeholder("x", -1) + reduce + constant("c", [5], [1, 2], "^sum") + node("y", "Neg", "c"),
+    )
     assert outputs(tmp_path, graph, "--dim=x.0=3")[0].tolist() == [-1, -2, -2, -2, -2]
     for fetch in ["y", "c"]:
-        assert json.loads(run(tmp_path, graph, "--dim=x.0=3", "--fetch", fetch, "--json").stdout)["collectives"] == 1
+        assert (
+            json.loads(run(tmp_path, graph, "--dim=x.0=3", "--fetch", fetch, "--json").stdout)[
+                "collectives"
+            ]
+            == 1
+        )
 
 
 def test_convolutions_keep_tensorflows_order_of_axes(tmp_path):
     random = np.random.default_rng(0)
-    x, first, second, bias = (random.standard_normal(s, np.float32) for s in [(2, 6, 5, 3), (2, 3, 3, 4), (3, 3, 4, 4), 4])
+    x, first, second, bias = (
+        random.standard_normal(s, np.float32) for s in [(2, 6, 5, 3), (2, 3, 3, 4), (3, 3, 4, 4), 4]
+    )
 
     def convolve(image, weights, stride, pads):
         padded = np.pad(image, [(0, 0), *pads, (0, 0)])
         windows = np.lib.stride_tricks.sliding_window_view(padded, weights.shape[:2], (1, 2))
         return np.einsum("nhwcij,ijco->nhwo", windows[:, ::stride, ::stride], weights)
 
-    graph = placeholder("x", *x.shape) + constant("w1", first.shape, first) + constant("w2", second.shape, second)
+    graph = (
+        placeholder("x", *x.shape)
+        + constant("w1", first.shape, first)
+        + constant("w2", second.shape, second)
+    )
     graph += constant("bias", [4], bias)
-    graph += node("one", "Conv2D", "x", "w1", strides="list { i: [1, 2, 2, 1] }", padding='s: "SAME"')
+    graph += node(
+        "one", "Conv2D", "x", "w1", strides="list { i: [1, 2, 2, 1] }", padding='s: "SAME"'
+    )
     graph += node("biased", "BiasAdd", "one", "bias") + node("relu", "Relu6", "biased")
-    graph += node("two", "Conv2D", "relu", "w2", strides="list { i: [1, 1, 1, 1] }", padding='s: "SAME"')
+    graph += node(
+        "two", "Conv2D", "relu", "w2", strides="list { i: [1, 1, 1, 1] }", padding='s: "SAME"'
+    )
     graph += node("y", "ReluGrad", "two", "relu")
     np.save(tmp_path / "x.npy", x)
     relu = np.clip(convolve(x, first, 2, [(0, 0), (1, 1)]) + bias, 0, 6)
     want = convolve(relu, second, 1, [(1, 1), (1, 1)]) * (relu > 0)
-    np.testing.assert_allclose(outputs(tmp_path, write(tmp_path, graph), "--input=x=x.npy")[0], want, atol=1e-3)
+    np.testing.assert_allclose(
+        outputs(tmp_path, write(tmp_path, graph), "--input=x=x.npy")[0], want, atol=1e-3
+    )
 
 
 X = placeholder("x", 3)
@@ -137,7 +181,10 @@ X = placeholder("x", 3)
         (X + node("y", "Neg", "x:1"), "has no output 1"),
         (node("a", "Neg", "b") + node("b", "Neg", "a"), "cycle"),
         (X + node("y", "Neg", "x", "x"), "it has 2 inputs, where the op takes 1"),
-        (X + node("y", "Neg", "x", T="type: DT_INT32"), "input 0 is float32, where the node takes int32"),
+        (
+            X + node("y", "Neg", "x", T="type: DT_INT32"),
+            "input 0 is float32, where the node takes int32",
+        ),
         (X + node("y", "Neg", "x", T="type: DT_STRING"), "DT_STRING is not supported"),
         (X + node("y", "Neg", "x", gain="f: 2"), "the attribute 'gain' is not supported"),
         (X + node("y", "Neg", "x", _forward_input="list { i: [1, 0] }"), "names the input 1"),
@@ -145,7 +192,10 @@ X = placeholder("x", 3)
         (constant("c", [1], [1, 2]), "it holds 8 bytes"),
         (constant("c", [1 << 40], [1]), "limit"),
         (X + node("y", "CollectiveReduce", "x", group_size="i: 2"), "mpirun -n 2"),
-        (X + node("y", "CollectiveReduce", "x", group_size="i: 1", merge_op='s: "Or"'), "merge_op is 'Or'"),
+        (
+            X + node("y", "CollectiveReduce", "x", group_size="i: 1", merge_op='s: "Or"'),
+            "merge_op is 'Or'",
+        ),
     ],
     ids=lambda text: text[-30:],
 )
@@ -162,7 +212,12 @@ def run_two_ranks(folder, *arguments):
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
         "ASAN_OPTIONS": "detect_leaks=0",  # Open MPI does not free all its memory.
     }
-    done = run(folder, *arguments, launcher=["mpirun", "--oversubscribe", "-n", "2"], environment=environment)
+    done = run(
+        folder,
+        *arguments,
+        launcher=["mpirun", "--oversubscribe", "-n", "2"],
+        environment=environment,
+    )
     if "built without MPI" in done.stderr:
         pytest.skip("built without MPI")
     return done
@@ -182,7 +237,13 @@ def reductions(count):
 def test_a_hundred_reductions_on_two_ranks_are_one_collective(options, tmp_path):
     for rank in range(2):
         np.save(tmp_path / f"x{rank}.npy", np.float32([1, 2, 3]) * (1 + 2 * rank))
-    arguments = ["--input=x=x{rank}.npy", "--output-dir=out{rank}", "--json", "--repeat=3", *options]
+    arguments = [
+        "--input=x=x{rank}.npy",
+        "--output-dir=out{rank}",
+        "--json",
+        "--repeat=3",
+        *options,
+    ]
     done = run_two_ranks(tmp_path, write(tmp_path, reductions(100)), *arguments)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)

@@ -17,10 +17,8 @@ def test_the_trace_agrees_with_the_runs_own_counts(tmp_path):
         run = record(tmp_path / "t", *options)
         found = summary(tmp_path / "t")
         assert found["plan"]["lower_bound_bytes"] == run["live_bytes"]
-        assert (found["copied_bytes"], found["forwarded"]) == (
-            run["copied_bytes"],
-            run["forwarded"],
-        )
+        assert found["copied_bytes"] == run["copied_bytes"] + run["output_copied_bytes"]
+        assert found["forwarded"] == run["forwarded"]
         assert (found["steps"], found["end_bytes"], found["truncated"]) == (1, 0, False)
 
 
@@ -34,4 +32,6 @@ def test_the_diff_against_no_alias_names_the_concats(tmp_path):
 
 def test_a_trace_of_version_1_still_opens():
     found = summary(FIXTURE)
-    assert (found["events"], found["steps"], found["peak_bytes"]) == (0, 2, 0)
+    assert (found["events"], found["steps"], found["peak_bytes"]) == (96, 2, 4096)
+    assert (found["copied_bytes"], found["forwarded"], found["views"]) == (4096, 6, 8)
+    assert found["live_at_peak"][0]["name"] == "c"

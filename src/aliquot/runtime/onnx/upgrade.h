@@ -7,7 +7,7 @@
 
 namespace aliquot::internal {
 
-inline constexpr int kNewestOpset = 25;
+inline constexpr int kNewestOpset = 29;
 
 // Adds `node` of ONNX's own domain to the graph, with any nodes and constants that its newest form
 // needs. An old attribute that has no counterpart stays on the node, and so is refused at load.

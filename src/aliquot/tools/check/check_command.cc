@@ -37,10 +37,9 @@ void PrintText(const Session& session, const CheckReport& report) {
   const size_t count = report.findings.size();
   for (const Finding& finding : report.findings) std::cout << Printable(Text(finding)) << "\n\n";
   std::cout << Printable(session.flags.path) << ": "
-            << (count == 0 ? "no hazards"
-                : count == 1
-                    ? "1 hazard"
-                    : Text(count == kMaxFindings ? "the first " : "", count, " hazards"))
+            << (count == 0   ? "no hazards"
+                : count == 1 ? "1 hazard"
+                             : Text(count == kMaxFindings ? "the first " : "", count, " hazards"))
             << "\n  proved    " << report.reads_proved << " reads in the plan of " << report.nodes
             << " nodes\n";
   if (report.unplanned_nodes > 0) {

@@ -17,7 +17,7 @@ from aliquot._sizes import parse_size
 
 
 class Stats(NamedTuple):
-    """The counters of the arena. Live bytes were asked for; held bytes are taken from the system."""
+    """The arena's counters. Live bytes were asked for; held bytes are taken from the system."""
 
     live_bytes: int
     held_bytes: int

@@ -61,5 +61,5 @@ def validate_plan(
     *,
     capacity: int | None = None,
 ) -> int:
-    """The height of a plan from any source. Raises ValueError, naming the buffers, if it is wrong."""
+    """The height of any plan. Raises ValueError, naming the buffers, if it is wrong."""
     return _core.validate_plan([Buffer(*buffer) for buffer in buffers], offsets, capacity)
