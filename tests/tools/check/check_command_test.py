@@ -79,7 +79,8 @@ def findings(folder, fetches, **changes):
         pytest.param(
             "split other",
             {"other": node("other", "Tanh", "b")},
-            [("abs", "b", "other")],
+            # Whichever runs first may overwrite what the other reads.
+            [("abs", "b", "other"), ("other", "concat", "abs"), ("other", "abs", "split")],
             id="field read in no order",
         ),
         pytest.param(
