@@ -62,7 +62,7 @@ std::vector<Action> ReadActions(const std::string& path) {
 }
 
 template <typename Function>
-void Add(const std::string& name, Function function) {
+void Add(const std::string& name, const Function& function) {
   benchmark::RegisterBenchmark(name.c_str(), function)->ThreadRange(1, 2);
 }
 

@@ -157,8 +157,9 @@ def export(name: str, folder: Path) -> None:
     model, inputs = make(), make_inputs(size)
     measure_statistics(model, inputs)
     axes = {0: "batch"} if size else {0: "batch", 1: "length"}
+    # The default exporter's optimiser gives one bias to two convolutions of the same input.
     exporters: dict[str, dict[str, Any]] = {
-        "": {"dynamic_shapes": [axes] * len(inputs), "external_data": False, "verbose": False},
+        "": {"dynamic_shapes": [axes] * len(inputs), "external_data": False, "optimize": False},
         "_script": {"dynamo": False, "dynamic_axes": dict.fromkeys(inputs, axes)},
     }
     for suffix, options in exporters.items():

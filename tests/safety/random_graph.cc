@@ -189,7 +189,8 @@ class Generator {
     const int64_t size = Pick({1, 3});
     const int64_t groups = OneIn(5) ? std::max<int64_t>(channels, 1) : 1;
     const int64_t filters = groups > 1 || OneIn(3) ? channels : Pick({5, 8, 16, 32, 64});
-    const double scale = 2 / std::sqrt(1.0 + channels / groups * size * size);
+    const int64_t fan_in = channels / groups * size * size;
+    const double scale = 2 / std::sqrt(1.0 + fan_in);
     ValueId y = Try(
         "Conv", {x, Weights({filters, channels / groups, size, size}, scale), Weights({filters})},
         {{"group", groups}, {"pads", Ints(4, size / 2)}, {"strides", Ints(2, Pick({1, 1, 1, 2}))}});

@@ -22,7 +22,7 @@ void* AllocateSmall(size_t bytes, size_t alignment) {
   auto** block =
       reinterpret_cast<void**>((reinterpret_cast<uintptr_t>(whole) + alignment) & -alignment);
   block[-1] = whole;
-  return block;
+  return static_cast<void*>(block);
 }
 
 // The last few mappings to be freed, so that a loop that makes and drops a tensor does not fault

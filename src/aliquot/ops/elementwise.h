@@ -73,8 +73,8 @@ bool RegisterElementwise(std::string name, Arity inputs, Attributes attributes, 
 
 // The same for an op with no attributes, whose inputs have one type.
 template <int kArity, typename TypeList, typename Function>
-bool RegisterElementwise(std::string name, TypeList types, Function function) {
-  return RegisterElementwise(std::move(name), {kArity}, {}, [=](const PrepareContext& node) {
+bool RegisterElementwise(const char* name, TypeList types, Function function) {
+  return RegisterElementwise(name, {kArity}, {}, [=](const PrepareContext& node) {
     return LoopFor<kArity>(node, types, function);
   });
 }

@@ -23,7 +23,7 @@ struct Cell {
   int64_t bytes() const { return ever.end - ever.begin; }
 
   CellGroup* group = nullptr;
-  DType dtype{};
+  DType dtype = DType::kUint8;
   int born = 0;
   int dies = 0;
   bool allocated = false;  // Not a view or a join.

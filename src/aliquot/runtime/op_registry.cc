@@ -23,8 +23,9 @@ bool RegisterOp(OpDef op) {
   if (!op.prepare) return false;
   Registry& registry = TheRegistry();
   const std::lock_guard lock(registry.mutex);
-  std::string name = op.name;
-  return registry.ops.try_emplace(std::move(name), std::move(op)).second;
+  const auto [entry, is_new] = registry.ops.try_emplace(op.name);
+  if (is_new) entry->second = std::move(op);
+  return is_new;
 }
 
 const OpDef* FindOp(std::string_view name) {

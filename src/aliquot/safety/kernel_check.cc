@@ -49,6 +49,7 @@ class Trial {
     Trial trial(std::move(sample));
     Graph graph;
     std::vector<ValueId> inputs;
+    inputs.reserve(trial.sample_.inputs.size());
     for (const Tensor& input : trial.sample_.inputs) {
       inputs.push_back(input ? graph.AddConstant(input) : kNoValue);
     }

@@ -223,7 +223,7 @@ absl::StatusOr<Answer> WithSession(const ModelFlags& flags,
   JobOptions options;
   if (!flags.shared_window) options.window_bytes = 0;
   ALIQUOT_ASSIGN_OR_RETURN(const std::unique_ptr<Job> job, Job::Start(options));
-  const absl::StatusOr<Answer> answer = LoadAndUse(flags, *job, use);
+  absl::StatusOr<Answer> answer = LoadAndUse(flags, *job, use);
   ALIQUOT_RETURN_IF_ERROR(job->Finish(answer.status()));
   return answer;
 }

@@ -91,7 +91,7 @@ TEST_P(TrainingFamily, TakesItsInputUnlessASecondReaderPreventsIt) {
 INSTANTIATE_TEST_SUITE_P(Each, TrainingFamily, testing::ValuesIn(Families()),
                          [](const auto& each) { return Text(each.param.op, "_", each.index); });
 
-Tensor Filled(Shape shape, float value) {
+Tensor Filled(const Shape& shape, float value) {
   return TensorOf(shape, std::vector(shape.elements(), value));
 }
 

@@ -13,8 +13,8 @@ namespace {
 template <typename T>
 T Read(const std::string& name) {
   T value{};
-  size_t size = sizeof value;
-  mallctl(name.c_str(), &value, &size, nullptr, 0);
+  size_t size = sizeof(T);
+  mallctl(name.c_str(), static_cast<void*>(&value), &size, nullptr, 0);
   return value;
 }
 

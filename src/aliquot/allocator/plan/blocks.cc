@@ -171,6 +171,7 @@ const Problem& Blocks::Coarsen() {
 Offsets Blocks::Refine(const Offsets& coarse) const {
   Offsets offsets(problem_.items.size());
   std::vector<std::pair<int, int64_t>> pending;
+  pending.reserve(size());
   for (int block = 0; block < size(); ++block) pending.emplace_back(roots_[block], coarse[block]);
   while (!pending.empty()) {
     const auto [index, offset] = pending.back();

@@ -185,7 +185,8 @@ int64_t Occupancy::SkipTaken(const Item& item, const Piece& piece, int64_t offse
       while (next != end && next->low < offset + piece.high) {
         work_ += 8;
         if (next->high > offset + piece.low) offset = item.AlignUp(next->high - piece.low);
-        if (++next != end && next->high <= offset + piece.low) {
+        ++next;
+        if (next != end && next->high <= offset + piece.low) {
           next = std::ranges::upper_bound(next, end, offset + piece.low, {}, &Range::high);
         }
       }

@@ -55,7 +55,8 @@ DType ToDType(const char* name) {
 }
 
 Object FromText(std::string_view text) {
-  return Own(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "surrogateescape"));
+  return Own(
+      PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "surrogateescape"));
 }
 
 }  // namespace aliquot::python

@@ -168,7 +168,8 @@ template <typename T, typename Combine>
 void Merge(const std::byte* updates, size_t bytes, std::byte* out) {
   const T* first = reinterpret_cast<const T*>(updates);
   T* values = reinterpret_cast<T*>(out);
-  std::transform(values, values + bytes / sizeof(T), first, values, Combine());
+  const size_t count = bytes / sizeof(T);
+  std::transform(values, values + count, first, values, Combine());
 }
 
 Kernel ScatterKernel(const Selection& selection, Update update) {

@@ -91,19 +91,19 @@ absl::StatusOr<std::string> RealPath(const std::string& path) {
 // The real path of an external file. If the model is a link, the file may also be a link to a
 // neighbour of its target, as in a cache that stores files by their hash.
 absl::StatusOr<std::string> Locate(const std::string& model, const std::string& location) {
-  const absl::Status outside = Invalid("the path leaves the model's folder");
+  constexpr const char* kOutside = "the path leaves the model's folder";
   if (location.empty() || location.find('\0') != std::string::npos) {
     return Invalid("that is not a file name");
   }
   if (location.starts_with('/') || ("/" + location + "/").find("/../") != std::string::npos) {
-    return outside;
+    return Invalid(kOutside);
   }
   ALIQUOT_ASSIGN_OR_RETURN(std::string real, RealPath(FolderOf(model) + location));
   ALIQUOT_ASSIGN_OR_RETURN(std::string folder, RealPath(FolderOf(model) + "."));
   ALIQUOT_ASSIGN_OR_RETURN(const std::string real_model, RealPath(model));
   if (!folder.ends_with('/')) folder += '/';
   if (real.starts_with(folder) || FolderOf(real) == FolderOf(real_model)) return real;
-  return outside;
+  return Invalid(kOutside);
 }
 
 }  // namespace

@@ -135,8 +135,9 @@ class AttributeReader {
     }
     if (attr.value().has_list() && attr.value().list().ByteSizeLong() == 0) return absl::OkStatus();
     absl::StatusOr<Attribute> value = ReadValue(attr.value());
-    if (value.ok()) attributes.Set(name, *std::move(value));
-    return Annotate(value.status(), "the attribute '", name, "'");
+    if (!value.ok()) return Annotate(value.status(), "the attribute '", name, "'");
+    attributes.Set(name, *std::move(value));
+    return absl::OkStatus();
   }
 
  private:
