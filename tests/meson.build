@@ -24,5 +24,5 @@ foreach name, program : gtests
        executable(name + '_test', program['sources'],
                   dependencies: [gtest_dep, program['dependencies']],
                   override_options: ['optimization=0']),
-       env: test_env, timeout: 600)
+       env: test_env, depends: aliquot, timeout: 600)
 endforeach
