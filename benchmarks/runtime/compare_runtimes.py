@@ -5,13 +5,17 @@
 
 Beside each model lies an .npz file with its inputs and expected outputs, by name. Each runtime
 runs in a new process, in turn, for several rounds; the fastest step counts. A peer's memory is
-what its resident set grows by in its steps, once the model is loaded.
+what its resident set grows by in its steps, once the model is loaded; or, if that is more because
+it set the memory aside at load, the pages that change with the input. Outputs are left out.
 """
 
 import argparse
 import ctypes
 import json
 import multiprocessing
+import os
+import re
+import signal
 import statistics
 import subprocess
 import tempfile
@@ -19,14 +23,16 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 MIB = 1 << 20
+PAGE = 4096
 TOLERANCE = 2e-4  # Of the largest expected value.
 BASELINE = "ONNX Runtime"
 Arrays = dict[str, Any]
+Step = Callable[[Arrays], list[Any]]
 
 
 @dataclass(frozen=True)
@@ -66,22 +72,22 @@ def run_aliquot(trial: Trial, prefer: str) -> Figures:
     return Figures(min(report["step_ms"]), memory, error, report["copied_bytes"])
 
 
-def load_onnxruntime(trial: Trial) -> Callable[[], list[Any]]:
+def load_onnxruntime(trial: Trial) -> Step:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = trial.threads
     session = onnxruntime.InferenceSession(trial.model, options, ["CPUExecutionProvider"])
-    return lambda: list(session.run(None, trial.inputs))
+    return lambda inputs: list(session.run(None, inputs))
 
 
-def load_openvino(trial: Trial) -> Callable[[], list[Any]]:
+def load_openvino(trial: Trial) -> Step:
     import openvino
 
     settings = {"INFERENCE_NUM_THREADS": trial.threads, "INFERENCE_PRECISION_HINT": "f32"}
     settings |= {"ENABLE_HYPER_THREADING": True, "ENABLE_CPU_PINNING": False}
     request = openvino.Core().compile_model(trial.model, "CPU", settings).create_infer_request()
-    return lambda: list(request.infer(trial.inputs, share_inputs=True).values())
+    return lambda inputs: list(request.infer(inputs, share_inputs=True).values())
 
 
 def anonymous_bytes() -> int:
@@ -91,19 +97,50 @@ def anonymous_bytes() -> int:
     return int(status.split("RssAnon:")[1].split()[0]) * 1024
 
 
-def measure_peer(trial: Trial, load: Callable[[Trial], Callable[[], list[Any]]]) -> Figures:
+def changed_bytes(step: Step, inputs: Arrays) -> int:
+    """The pages in which a step changes over a tenth of the words. Two forks keep the states."""
+    libc = ctypes.CDLL(None)
+
+    def snapshot() -> int:
+        return int(libc.fork() or libc.pause())
+
+    def words(memory: IO[bytes], page: int) -> Any:
+        return np.frombuffer(os.pread(memory.fileno(), PAGE, page), np.uint32)
+
+    def pages(process: int) -> set[int]:
+        maps = Path(f"/proc/{process}/maps").read_text()
+        spans = re.findall(r"^(\w+)-(\w+) rw-p", maps, re.MULTILINE)
+        return {at for begin, end in spans for at in range(int(begin, 16), int(end, 16), PAGE)}
+
+    before = snapshot()
+    _outputs = step(inputs)
+    after = snapshot()
+    with open(f"/proc/{before}/mem", "rb") as old, open(f"/proc/{after}/mem", "rb") as new:
+        changed = sum(
+            np.count_nonzero(words(old, page) != words(new, page)) > PAGE / 40
+            for page in pages(before) & pages(after)
+        )
+    for process in (before, after):
+        os.kill(process, signal.SIGKILL)
+    return int(changed) * PAGE
+
+
+def measure_peer(trial: Trial, load: Callable[[Trial], Step]) -> Figures:
     step = load(trial)
     before = anonymous_bytes()
     seconds = []
     for _ in range(trial.steps):
         start = time.perf_counter()
-        outputs = step()
+        outputs = step(trial.inputs)
         seconds.append(time.perf_counter() - start)
-    grown = anonymous_bytes() - before - sum(output.nbytes for output in outputs)
-    return Figures(min(seconds) * 1000, grown, relative_error(trial, outputs))
+    grown = anonymous_bytes() - before
+    error = relative_error(trial, outputs)
+    changed = changed_bytes(step, {name: np.flip(x).copy() for name, x in trial.inputs.items()})
+    memory = max(grown, changed) - sum(output.nbytes for output in outputs)
+    return Figures(min(seconds) * 1000, memory, error)
 
 
-def run_peer(trial: Trial, load: Callable[[Trial], Callable[[], list[Any]]]) -> Figures:
+def run_peer(trial: Trial, load: Callable[[Trial], Step]) -> Figures:
     with multiprocessing.get_context("fork").Pool(1) as pool:
         return pool.apply(measure_peer, (trial, load))
 
