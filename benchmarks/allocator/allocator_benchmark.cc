@@ -71,11 +71,13 @@ void AddPairs(const std::string& name, Source source) {
   for (const size_t bytes : {256, 64 << 10, 64 << 20}) {
     Add(name + "/pair/" + std::to_string(bytes), [=](benchmark::State& state) {
       Source own = source;
-      for ([[maybe_unused]] auto iteration : state) {
+      const auto pair = [&] {
         void* block = own.Allocate(bytes);
         Touch(block, bytes);
         own.Free(block, bytes);
-      }
+      };
+      pair();
+      for ([[maybe_unused]] auto iteration : state) pair();
     });
   }
 }

@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Runs the workloads of host_workloads.py side by side under several allocators.
 
-Each run is a process of its own, on one thread. The peers are Debian's libtcmalloc-minimal4,
-libmimalloc2.0 and libjemalloc2, and aliquot must be importable. The exit status is 1 if any
-checksum differs.
+Each run is a process of its own, on one thread. The allocators take turns for several rounds, and
+the run with the fastest step counts. The peers are Debian's libtcmalloc-minimal4, libmimalloc2.0
+and libjemalloc2, and aliquot must be importable. The exit status is 1 if any checksum differs.
 """
 
 from __future__ import annotations
@@ -77,6 +77,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=DEFAULT_WORKLOADS)
     parser.add_argument("--allocators", nargs="+", choices=ALLOCATORS, default=ALLOCATORS)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--warmup", type=int, default=3)
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
@@ -92,16 +93,18 @@ def main() -> int:
     print("  allocator   best ms    CPU ms    faults  MiB above imports")
     for workload in options.workloads:
         print(workload)
-        reports = {}
-        for name in options.allocators:
-            report = reports[name] = measure(name, workload, options.warmup, options.steps)
+        runs: dict[str, list[dict[str, Any]]] = {name: [] for name in options.allocators}
+        for name in options.allocators * options.rounds:
+            runs[name].append(measure(name, workload, options.warmup, options.steps))
+        reports = {name: min(runs[name], key=lambda run: run["min_step_s"]) for name in runs}
+        for name, report in reports.items():
             cpu = report["user_s_per_step"] + report["system_s_per_step"]
             print(
                 f"  {name:9} {report['min_step_s'] * 1000:9.1f} {cpu * 1000:9.1f}"
                 f" {report['minor_faults_per_step']:9.0f} {report['above_imports_mib']:9.1f}",
                 flush=True,
             )
-        if len({str(report["checksums"]) for report in reports.values()}) > 1:
+        if len({str(run["checksums"]) for name in runs for run in runs[name]}) > 1:
             print("  the checksums differ")
             status = 1
         if {"aliquot", "tcmalloc", "jemalloc"} <= set(reports):
