@@ -3,7 +3,7 @@ project('aliquot', 'cpp', 'c',
   license: 'Apache-2.0',
   meson_version: '>=0.63',
   default_options: ['cpp_std=c++20', 'optimization=2', 'debug=false', 'b_ndebug=true',
-                    'warning_level=2'],
+                    'warning_level=2', 'unity=on', 'unity_size=8'],
 )
 
 cpp = meson.get_compiler('cpp')
@@ -25,7 +25,8 @@ pkgconfig = import('pkgconfig')
 subdir('src/aliquot')
 
 if with_runtime
-  aliquot = executable('aliquot', command_sources, dependencies: command_deps, install: true)
+  aliquot = executable('aliquot', 'src/aliquot/tools/main.cc', link_whole: command_lib,
+                       dependencies: command_deps, install: true)
 endif
 subdir('src/aliquot/bindings')
 

@@ -42,7 +42,7 @@ if with_runtime
   subdir('ops/cut')
   subdir('ops/training')
   # Ops and passes register themselves, so every object is linked.
-  runtime_lib = static_library('aliquot-runtime-static', runtime_sources,
+  runtime_lib = static_library('aliquot-runtime-static', runtime_sources, link_with: simd_lib,
                                dependencies: [core_dep, runtime_deps])
   runtime_dep = declare_dependency(link_whole: runtime_lib, dependencies: [core_dep, runtime_deps])
   if install_cpp
@@ -62,6 +62,13 @@ if with_runtime
   subdir('tools/plan')
   subdir('tools/trace')
   subdir('tools/check')
+  # With whole dependencies, this archive would take in the runtime's objects too.
+  command_headers = []
+  foreach dependency : command_deps
+    command_headers += dependency.partial_dependency(compile_args: true, includes: true)
+  endforeach
+  command_lib = static_library('aliquot-command-static', command_sources,
+                               dependencies: command_headers)
 endif
 
 if install_cpp

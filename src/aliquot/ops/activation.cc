@@ -137,7 +137,7 @@ absl::StatusOr<ElementLoop> ClipLoop(const PrepareContext& node) {
   });
 }
 
-bool RegisterAll() {
+bool RegisterActivations() {
   for (const auto& [name, definition] : Definitions()) {
     RegisterElementwise(
         name, {1}, definition.attributes,
@@ -162,7 +162,7 @@ bool RegisterAll() {
   return true;
 }
 
-const bool kRegistered = RegisterAll();
+const bool kActivationsRegistered = RegisterActivations();
 
 }  // namespace
 

@@ -111,7 +111,7 @@ void ChainVariadicOp(Rewriter& at) {
   at.Finish("Div", {sum, at.AddScalar(static_cast<float>(terms.size()), sum)});
 }
 
-bool RegisterAll() {
+bool RegisterArithmetic() {
   RegisterArithmetic("Add", Arithmetic::kAdd, Wrapping<std::plus<>>());
   RegisterArithmetic("Sub", Arithmetic::kSub, Wrapping<std::minus<>>());
   RegisterArithmetic("Mul", Arithmetic::kMul, Wrapping<std::multiplies<>>());
@@ -136,7 +136,7 @@ bool RegisterAll() {
   return RegisterRewrite("chain-variadic-ops", Phase::kLower, kLastLowering, ChainVariadicOp);
 }
 
-const bool kRegistered = RegisterAll();
+const bool kArithmeticRegistered = RegisterArithmetic();
 
 }  // namespace
 }  // namespace aliquot::ops

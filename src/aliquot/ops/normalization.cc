@@ -208,7 +208,7 @@ void LowerBatchNormalization(Rewriter& at) {
   at.Finish("_Affine", {at.input(0), scale, shift}, node.attributes);
 }
 
-bool RegisterAll() {
+bool RegisterNormalizations() {
   for (const bool logarithm : {false, true}) {
     RegisterOp({.name = logarithm ? "LogSoftmax" : "Softmax",
                 .attributes = {{"axis", -1}},
@@ -230,7 +230,7 @@ bool RegisterAll() {
                          LowerBatchNormalization);
 }
 
-const bool kRegistered = RegisterAll();
+const bool kNormalizationsRegistered = RegisterNormalizations();
 
 }  // namespace
 }  // namespace aliquot::ops

@@ -168,7 +168,7 @@ absl::StatusOr<Kernel> PreparePool(PrepareContext& node, bool average, bool glob
                   [&]<typename T>(T) { return bind(PoolPlain<T, false>); });
 }
 
-bool RegisterAll() {
+bool RegisterPooling() {
   const auto pool = [](bool average, bool global) {
     return [=](PrepareContext& node) { return PreparePool(node, average, global); };
   };
@@ -183,7 +183,7 @@ bool RegisterAll() {
   return RegisterOp({.name = "GlobalAveragePool", .prepare = pool(true, true)});
 }
 
-const bool kRegistered = RegisterAll();
+const bool kPoolingRegistered = RegisterPooling();
 
 }  // namespace
 }  // namespace aliquot::ops

@@ -147,7 +147,7 @@ absl::StatusOr<Kernel> PrepareTranspose(PrepareContext& node) {
   };
 }
 
-bool RegisterAll() {
+bool RegisterReshapes() {
   const auto add = [](OpDef op) {
     op.views = Views::kRelabels;
     RegisterOp(std::move(op));
@@ -169,7 +169,7 @@ bool RegisterAll() {
   return true;
 }
 
-const bool kRegistered = RegisterAll();
+const bool kReshapesRegistered = RegisterReshapes();
 
 }  // namespace
 }  // namespace aliquot::ops

@@ -11,18 +11,18 @@
 namespace aliquot {
 namespace {
 
-struct Registry {
+struct PassRegistry {
   std::mutex mutex;
   std::vector<Pass> passes;  // In the order in which they run.
 };
 
-Registry& TheRegistry() {
-  static auto* const registry = new Registry;
+PassRegistry& ThePassRegistry() {
+  static auto* const registry = new PassRegistry;
   return *registry;
 }
 
 std::vector<Pass> PassesOf(Phase phase) {
-  Registry& registry = TheRegistry();
+  PassRegistry& registry = ThePassRegistry();
   const std::lock_guard lock(registry.mutex);
   std::vector<Pass> passes;
   std::ranges::copy_if(registry.passes, std::back_inserter(passes),
@@ -33,7 +33,7 @@ std::vector<Pass> PassesOf(Phase phase) {
 }  // namespace
 
 bool RegisterPass(Pass pass) {
-  Registry& registry = TheRegistry();
+  PassRegistry& registry = ThePassRegistry();
   const std::lock_guard lock(registry.mutex);
   if (!pass.run || std::ranges::count(registry.passes, pass.name, &Pass::name) > 0) return false;
   const auto key = [](const Pass& each) { return std::tie(each.order, each.name); };

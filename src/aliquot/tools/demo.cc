@@ -112,8 +112,9 @@ absl::StatusOr<Answer> Demo() {
   return same ? Answer::kYes : Answer::kNo;
 }
 
-const bool kRegistered = RegisterCommand({"demo", "Run a bundled DenseNet with sharing off and on",
-                                          100, [](CLI::App&) { return Action(Demo); }});
+const bool kDemoRegistered =
+    RegisterCommand({"demo", "Run a bundled DenseNet with sharing off and on", 100,
+                     [](CLI::App&) { return Action(Demo); }});
 
 }  // namespace
 }  // namespace aliquot::tools

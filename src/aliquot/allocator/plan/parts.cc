@@ -8,7 +8,7 @@
 namespace aliquot::internal {
 namespace {
 
-constexpr int kMaxDepth = 32;  // Keeps the cost linear.
+constexpr int kMaxNesting = 32;  // Keeps the cost linear.
 
 struct Cutter {
   // `members` are in order of their first section.
@@ -26,7 +26,7 @@ struct Cutter {
     const int first = items[members[0]].first;
     // Lifting the others by a multiple of this keeps them aligned. It is 0 if they cannot be
     // lifted, or if one could reach round a rectangle to both sides.
-    int64_t step = depth < kMaxDepth ? 1 : 0;
+    int64_t step = depth < kMaxNesting ? 1 : 0;
     for (const int i : members) {
       const auto [small, large] = std::minmax(step, items[i].alignment);
       step = step == 0 || items[i].pin || !items[i].IsRectangle() || large % small != 0 ? 0 : large;

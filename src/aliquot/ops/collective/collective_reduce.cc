@@ -57,7 +57,7 @@ absl::StatusOr<Kernel> PrepareCollectiveReduce(PrepareContext& node) {
   });
 }
 
-const bool kRegistered = RegisterOp({
+const bool kCollectiveReduceRegistered = RegisterOp({
     .name = "CollectiveReduce",
     .attributes = {{"T", 0},
                    {"group_size", 1},

@@ -225,7 +225,7 @@ class Chooser {
   bool batch_is_cut_ = false;
 };
 
-const bool kRegistered =
+const bool kCutRegistered =
     RegisterPass({"cut", Phase::kCut, 0, [](Graph& graph, const ModelOptions& options) {
                     return Chooser(graph, options).Run();
                   }});

@@ -85,7 +85,7 @@ const bool kConvTranspose = RegisterOp(
      .attributes =
          WithWindowAttributes({{"group", 1}, {"output_padding", Ints()}, {"output_shape", Ints()}}),
      .prepare = [](PrepareContext& node) { return PreparePlain(node, Form::kTransposedConv); }});
-const bool kBlocked =
+const bool kBlockedConvolution =
     RegisterOp({.name = "_Conv",
                 .inputs = {2, 4},
                 .attributes = WithActivationAttributes(WithWindowAttributes({{"group", 1}})),

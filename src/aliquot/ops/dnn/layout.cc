@@ -16,8 +16,6 @@
 namespace aliquot::ops::dnn {
 namespace {
 
-constexpr Layout kBlocked = Layout::kBlocked;
-
 // The padding of a last block meets zero weights, which is harmless while it stays finite.
 bool KeepsPaddingFinite(std::string_view op) {
   static const auto* const ops = new std::set<std::string_view>{
@@ -82,7 +80,8 @@ class Blocker {
   ValueId ToBlocked(ValueId value, const Shape& shape) {
     if (at_->type(value)->shape != shape) value = at_->Reshape(value, shape);
     const auto [twin, is_new] = twins_.try_emplace(value);
-    if (is_new) twin->second = at_->Add("_ToBlocked", {value}, {{"channels", shape[1]}}, kBlocked);
+    if (is_new)
+      twin->second = at_->Add("_ToBlocked", {value}, {{"channels", shape[1]}}, Layout::kBlocked);
     return twin->second;
   }
 
@@ -343,7 +342,7 @@ absl::Status KeepImagesBlocked(Graph& graph, const ModelOptions& /*options*/) {
   return Rewrite(graph, [&](Rewriter& at) { blocker.Visit(at); });
 }
 
-const bool kRegistered =
+const bool kLayoutRegistered =
     RegisterPass({"keep-images-blocked", Phase::kLayout, 0, KeepImagesBlocked});
 
 }  // namespace

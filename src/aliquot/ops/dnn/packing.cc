@@ -9,7 +9,6 @@
 namespace aliquot::ops::dnn {
 namespace {
 
-constexpr Layout kBlocked = Layout::kBlocked;
 // oneDNN reads a plain image with so few channels directly.
 constexpr int64_t kMaxFirstConvChannels = 3;
 
@@ -86,7 +85,7 @@ void PackConv(Rewriter& at) {
   const bool first = groups == 1 && inputs <= kMaxFirstConvChannels;
 
   ValueId x = at.input(0);
-  if (!first) x = at.Add("_ToBlocked", {x}, {{"channels", inputs * groups}}, kBlocked);
+  if (!first) x = at.Add("_ToBlocked", {x}, {{"channels", inputs * groups}}, Layout::kBlocked);
   ValueId weights = at.input(1);
   if (first) {
     weights = Pack(at, weights, *shape, {blocks * b, inputs, h, w}, {blocks, b, inputs, h, w},
@@ -101,7 +100,7 @@ void PackConv(Rewriter& at) {
     if (h * w == 1 && !AllAre(attributes, "strides", 1) && AllAre(attributes, "pads", 0)) {
       x = at.Add("AveragePool", {x},
                  {{"kernel_shape", Ints{1, 1}}, {"strides", attributes.Get<Ints>("strides")}},
-                 kBlocked);
+                 Layout::kBlocked);
       attributes.Erase("strides");
     }
   }
@@ -126,7 +125,7 @@ void PackConvTranspose(Rewriter& at) {
   }
   const int64_t blocks = CeilDiv(outputs, b);
   const int64_t input_blocks = CeilDiv(inputs, b);
-  const ValueId x = at.Add("_ToBlocked", {at.input(0)}, {{"channels", inputs}}, kBlocked);
+  const ValueId x = at.Add("_ToBlocked", {at.input(0)}, {{"channels", inputs}}, Layout::kBlocked);
   ValueId weights = Pack(at, at.input(1), *shape, {input_blocks * b, blocks * b, h, w},
                          {input_blocks, b, blocks, b, h * w}, {2, 4, 0, 1, 3});
   weights = at.Reshape(weights, {blocks * h * w, input_blocks, 1, 1, b, b});
@@ -135,7 +134,7 @@ void PackConvTranspose(Rewriter& at) {
     bias = at.Reshape(Pad(at, bias, {outputs}, {blocks * b}), {blocks, 1, b});
     bias = at.Reshape(at.Add("Concat", std::vector(h * w, bias), {{"axis", 1}}), {-1});
   }
-  const ValueId deep = at.Add("_Conv", {x, weights, bias}, {}, kBlocked);
+  const ValueId deep = at.Add("_Conv", {x, weights, bias}, {}, Layout::kBlocked);
   const ValueId y = at.AddBlocked("_PixelShuffle", {deep}, {{"factors", Ints{h, w}}});
   at.Finish("_FromBlocked", {y}, {{"channels", outputs}});
 }

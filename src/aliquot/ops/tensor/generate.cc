@@ -82,7 +82,7 @@ absl::StatusOr<Kernel> PrepareRange(PrepareContext& node) {
                   [&]<typename T>(T) { return PrepareRangeOf<T>(node); });
 }
 
-const bool kRegistered[] = {
+const bool kGeneratorsRegistered[] = {
     RegisterOp({.name = "Shape",
                 .attributes = {{"start", 0}, {"end", kMaxRank}},
                 .prepare = PrepareShape}),

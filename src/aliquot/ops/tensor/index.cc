@@ -204,7 +204,7 @@ absl::StatusOr<Kernel> PrepareScatterND(PrepareContext& node) {
   });
 }
 
-const bool kRegistered[] = {
+const bool kIndexingRegistered[] = {
     RegisterOp(
         {.name = "Gather", .inputs = {2}, .attributes = {{"axis", 0}}, .prepare = PrepareGather}),
     RegisterOp({.name = "GatherElements",

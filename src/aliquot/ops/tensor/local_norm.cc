@@ -109,7 +109,7 @@ absl::StatusOr<Kernel> PrepareInstanceNormalization(PrepareContext& node) {
   });
 }
 
-const bool kRegistered[] = {
+const bool kLocalNormsRegistered[] = {
     RegisterOp({.name = "LRN",
                 .attributes = {{"alpha", 1e-4F}, {"beta", 0.75F}, {"bias", 1.0F}, {"size", 0}},
                 .required_attributes = {"size"},

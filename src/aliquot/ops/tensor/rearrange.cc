@@ -137,7 +137,7 @@ absl::StatusOr<Kernel> PrepareTrilu(PrepareContext& node) {
   });
 }
 
-const bool kRegistered[] = {
+const bool kRearrangingRegistered[] = {
     RegisterOp(
         {.name = "Expand", .inputs = {2}, .views = Views::kRelabels, .prepare = PrepareExpand}),
     RegisterOp({.name = "Tile", .inputs = {2}, .views = Views::kRelabels, .prepare = PrepareTile}),

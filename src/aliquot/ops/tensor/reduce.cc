@@ -186,7 +186,7 @@ bool Register(const char* name, absl::StatusOr<Kernel> (*prepare)(PrepareContext
                      .prepare = [=](PrepareContext& node) { return prepare(node, after); }});
 }
 
-const bool kRegistered[] = {
+const bool kReductionsRegistered[] = {
     Register("ReduceSum", PrepareNumbers<combine::Add>),
     Register("ReduceMean", PrepareNumbers<combine::Add>, After::kAverage),
     Register("ReduceLogSum", PrepareNumbers<combine::Add>, After::kLog),

@@ -10,7 +10,7 @@
 namespace aliquot::ops {
 namespace {
 
-enum class Mode : uint8_t { kNearest, kLinear, kCubic };
+enum class ResizeMode : uint8_t { kNearest, kLinear, kCubic };
 enum class Policy : uint8_t { kStretch, kNotLarger, kNotSmaller };
 // The last is what opset 10 and Upsample do.
 enum class Rounding : uint8_t { kHalfDown, kHalfUp, kFloor, kCeil, kCeilIfShrinking };
@@ -352,16 +352,16 @@ absl::StatusOr<Kernel> PrepareNearest(PrepareContext& node, const std::vector<Ax
 }
 
 absl::StatusOr<Kernel> PrepareResize(PrepareContext& node) {
-  ALIQUOT_ASSIGN_OR_RETURN(const Mode mode,
-                           Choice<Mode>(node, "mode", {"nearest", "linear", "cubic"}));
-  const Filter filter = {mode == Mode::kCubic, node.attribute<float>("cubic_coeff_a"),
+  ALIQUOT_ASSIGN_OR_RETURN(const ResizeMode mode,
+                           Choice<ResizeMode>(node, "mode", {"nearest", "linear", "cubic"}));
+  const Filter filter = {mode == ResizeMode::kCubic, node.attribute<float>("cubic_coeff_a"),
                          node.attribute<int64_t>("antialias") != 0,
                          node.attribute<int64_t>("exclude_outside") != 0};
-  if (mode == Mode::kNearest && filter.antialias) {
+  if (mode == ResizeMode::kNearest && filter.antialias) {
     return Invalid("antialias needs the mode linear or cubic");
   }
   ALIQUOT_ASSIGN_OR_RETURN(const std::vector<Axis> axes, ReadAxes(node));
-  if (mode == Mode::kNearest || axes.empty()) return PrepareNearest(node, axes);
+  if (mode == ResizeMode::kNearest || axes.empty()) return PrepareNearest(node, axes);
   return Dispatch(Reals(), node.input(0).dtype,
                   [&]<typename T>(T) { return PrepareInterpolation<T>(node, axes, filter); });
 }

@@ -93,7 +93,7 @@ bool RegisterArgExtreme(const char* name, bool largest) {
        .prepare = [=](PrepareContext& node) { return PrepareArgExtreme(node, largest); }});
 }
 
-const bool kRegistered[] = {
+const bool kScansRegistered[] = {
     RegisterArgExtreme("ArgMax", true),
     RegisterArgExtreme("ArgMin", false),
     RegisterOp({.name = "CumSum",

@@ -66,7 +66,7 @@ absl::Status ChainAccumulations(Graph& graph, const ModelOptions& /*options*/) {
   return absl::OkStatus();
 }
 
-const bool kRegistered =
+const bool kAccumulateRegistered =
     RegisterOp({.name = "AddN",
                 .inputs = {1, kUnbounded},
                 .attributes = {{"shape", Shapes{}}},

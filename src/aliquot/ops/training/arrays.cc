@@ -182,7 +182,7 @@ absl::StatusOr<Kernel> PrepareSplitSizes(PrepareContext& node) {
   return Kernel();
 }
 
-const bool kRegistered =
+const bool kArraysRegistered =
     RegisterOp({.name = "NoOp", .inputs = {0}, .prepare = PrepareNoOp}) &&
     RegisterOp({.name = "ZerosLike", .forwards = {{0, 0}}, .prepare = PrepareZerosLike}) &&
     RegisterOp({.name = "Select",

@@ -201,7 +201,7 @@ absl::Status Coalesce(Graph& graph, const ModelOptions& options) {
 }
 
 // After the fusions, which take activations into the nodes before them.
-const bool kRegistered = RegisterPass({"coalesce", Phase::kFuse, /*order=*/1000, Coalesce});
+const bool kCoalesceRegistered = RegisterPass({"coalesce", Phase::kFuse, /*order=*/1000, Coalesce});
 
 }  // namespace
 }  // namespace aliquot::ops

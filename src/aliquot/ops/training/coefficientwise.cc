@@ -42,7 +42,7 @@ void RegisterGradient(std::string name, Function function) {
 }
 
 // In the gradients, x is the activation's input, y its output, and dy the gradient that arrives.
-bool RegisterAll() {
+bool RegisterCoefficientwise() {
   RegisterElementwise<1>("Rsqrt", Reals(), [](auto x) { return 1 / std::sqrt(x); });
   RegisterElementwise<1>("Square", Numbers(),
                          []<typename T>(T x) { return SquaredDifference(x, T(0)); });
@@ -69,7 +69,7 @@ bool RegisterAll() {
       });
 }
 
-const bool kRegistered = RegisterAll();
+const bool kCoefficientwiseRegistered = RegisterCoefficientwise();
 
 }  // namespace
 }  // namespace aliquot::ops

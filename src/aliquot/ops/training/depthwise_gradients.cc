@@ -23,9 +23,9 @@ struct Depthwise {
   template <typename Visit>
   void ForEachTap(const Visit& visit) const {
     for (int64_t y = 0; y < slides[0].places && depth > 0; ++y) {
-      const Window rows = slides[0].At(y);
+      const Coverage rows = slides[0].At(y);
       for (int64_t x = 0; x < slides[1].places; ++x) {
-        const Window columns = slides[1].At(x);
+        const Coverage columns = slides[1].At(x);
         for (int64_t i = 0; i < rows.count; ++i) {
           for (int64_t j = 0; j < columns.count; ++j) {
             visit(y, x, rows.first + i * slides[0].dilation, columns.first + j * slides[1].dilation,
@@ -112,7 +112,7 @@ absl::StatusOr<Kernel> PrepareBackpropFilter(PrepareContext& node) {
   });
 }
 
-bool RegisterAll() {
+bool RegisterDepthwiseGradients() {
   const Attributes attributes = {{"strides", Ints{}},
                                  {"dilations", Ints{}},
                                  {"padding", ""},
@@ -130,7 +130,7 @@ bool RegisterAll() {
                      .prepare = PrepareBackpropFilter});
 }
 
-const bool kRegistered = RegisterAll();
+const bool kDepthwiseGradientsRegistered = RegisterDepthwiseGradients();
 
 }  // namespace
 }  // namespace aliquot::ops

@@ -168,7 +168,7 @@ void Register(OpDef op, Solver solve, StateItems state_items) {
   RegisterOp(std::move(op));
 }
 
-bool RegisterAll() {
+bool RegisterLinearAlgebra() {
   Register({.name = "Cholesky", .forwards = {{0, 0}}}, Cholesky, SolutionItems);
   Register({.name = "MatrixDeterminant", .forwards = {{0, 0}}}, Determinant, DeterminantItems);
   Register({.name = "MatrixInverse", .attributes = {{"adjoint", 0}}, .forwards = {{0, 0}}}, Solve,
@@ -201,7 +201,7 @@ bool RegisterAll() {
   return true;
 }
 
-const bool kRegistered = RegisterAll();
+const bool kLinearAlgebraRegistered = RegisterLinearAlgebra();
 
 }  // namespace
 }  // namespace aliquot::ops

@@ -306,7 +306,7 @@ struct GlobalNormGrad {
   bool scaled;
 };
 
-bool RegisterAll() {
+bool RegisterPerChannel() {
   const Attributes format = {{"data_format", "NHWC"}};
   RegisterOp({.name = "BiasAdd",
               .inputs = {2},
@@ -350,7 +350,7 @@ bool RegisterAll() {
                      .prepare = GlobalNormGrad::Prepare});
 }
 
-const bool kRegistered = RegisterAll();
+const bool kPerChannelRegistered = RegisterPerChannel();
 
 }  // namespace
 }  // namespace aliquot::ops

@@ -12,7 +12,7 @@ struct Cuts {
   Cuts(const Tensor& sequence, int64_t extent, bool overlapping)
       : cuts(sequence.data<int64_t>()), extent(extent), overlap(overlapping ? 1 : 0) {}
 
-  Window At(int64_t place) const {
+  Coverage At(int64_t place) const {
     return {cuts[place], std::min(cuts[place + 1] + overlap, extent) - cuts[place]};
   }
 
@@ -25,13 +25,13 @@ struct Cuts {
 template <typename Axis, typename Visit>
 void ForEachWindow(const Shape& pooled, const std::array<Axis, 2>& axes, const Visit& visit) {
   for (int64_t y = 0; y < pooled[1]; ++y) {
-    const Window rows = axes[0].At(y);
+    const Coverage rows = axes[0].At(y);
     for (int64_t x = 0; x < pooled[2]; ++x) visit(y, x, rows, axes[1].At(x));
   }
 }
 
 template <typename Visit>
-void ForEachPixel(Window rows, Window columns, const Visit& visit) {
+void ForEachPixel(Coverage rows, Coverage columns, const Visit& visit) {
   for (int64_t y = rows.first; y < rows.first + rows.count; ++y) {
     for (int64_t x = columns.first; x < columns.first + columns.count; ++x) visit(y, x);
   }
@@ -49,12 +49,13 @@ absl::Status SpreadEvenly(KernelContext& context, const std::array<Axis, 2>& axe
   const Tensor& gradient = context.input(1);
   return FillTiles<T>(context, [&](const Tile<T>& dx) {
     const Tile<const T> dy = dx.Of(gradient);
-    ForEachWindow(gradient.shape(), axes, [&](int64_t y, int64_t x, Window rows, Window columns) {
-      const T share = T(1) / (rows.count * columns.count);
-      ForEachPixel(rows, columns, [&](int64_t row, int64_t column) {
-        AddScaled(dy.Pixel(y, x), share, dx.Pixel(row, column), dx.channels);
-      });
-    });
+    ForEachWindow(gradient.shape(), axes,
+                  [&](int64_t y, int64_t x, Coverage rows, Coverage columns) {
+                    const T share = T(1) / (rows.count * columns.count);
+                    ForEachPixel(rows, columns, [&](int64_t row, int64_t column) {
+                      AddScaled(dy.Pixel(y, x), share, dx.Pixel(row, column), dx.channels);
+                    });
+                  });
   });
 }
 
@@ -65,19 +66,20 @@ absl::Status SpreadToMaxima(KernelContext& context, const std::array<Slide, 2>& 
   return FillTiles<T>(context, [&](const Tile<T>& dx) {
     const Tile<const T> image = dx.Of(context.input(0));
     const Tile<const T> dy = dx.Of(gradient);
-    ForEachWindow(gradient.shape(), slides, [&](int64_t y, int64_t x, Window rows, Window columns) {
-      for (int64_t channel = 0; channel < dx.channels; ++channel) {
-        T* winner = nullptr;
-        T greatest = 0;
-        ForEachPixel(rows, columns, [&](int64_t row, int64_t column) {
-          const T value = image.Pixel(row, column)[channel];
-          if (winner != nullptr && !(value > greatest)) return;
-          greatest = value;
-          winner = dx.Pixel(row, column) + channel;
-        });
-        if (winner != nullptr) *winner += dy.Pixel(y, x)[channel];
-      }
-    });
+    ForEachWindow(gradient.shape(), slides,
+                  [&](int64_t y, int64_t x, Coverage rows, Coverage columns) {
+                    for (int64_t channel = 0; channel < dx.channels; ++channel) {
+                      T* winner = nullptr;
+                      T greatest = 0;
+                      ForEachPixel(rows, columns, [&](int64_t row, int64_t column) {
+                        const T value = image.Pixel(row, column)[channel];
+                        if (winner != nullptr && !(value > greatest)) return;
+                        greatest = value;
+                        winner = dx.Pixel(row, column) + channel;
+                      });
+                      if (winner != nullptr) *winner += dy.Pixel(y, x)[channel];
+                    }
+                  });
   });
 }
 
@@ -129,7 +131,7 @@ absl::Status FractionalAvgPool(KernelContext& context, PoolingSequences sequence
   return FillTiles<T>(context, [&](const Tile<T>& pooled) {
     const Tile<const T> image = pooled.Of(images);
     const Shape& shape = context.output(0).shape();
-    ForEachWindow(shape, axes, [&](int64_t y, int64_t x, Window rows, Window columns) {
+    ForEachWindow(shape, axes, [&](int64_t y, int64_t x, Coverage rows, Coverage columns) {
       const T share = T(1) / (rows.count * columns.count);
       ForEachPixel(rows, columns, [&](int64_t row, int64_t column) {
         AddScaled(image.Pixel(row, column), share, pooled.Pixel(y, x), pooled.channels);
@@ -191,7 +193,7 @@ absl::StatusOr<Kernel> PrepareFractionalAvgPoolGrad(PrepareContext& node) {
   });
 }
 
-bool RegisterAll() {
+bool RegisterPoolingGradients() {
   const Attributes pooling = {{"ksize", Ints{}},
                               {"strides", Ints{}},
                               {"padding", ""},
@@ -224,7 +226,7 @@ bool RegisterAll() {
                      .prepare = PrepareFractionalAvgPoolGrad});
 }
 
-const bool kRegistered = RegisterAll();
+const bool kPoolingGradientsRegistered = RegisterPoolingGradients();
 
 }  // namespace
 }  // namespace aliquot::ops

@@ -17,8 +17,8 @@ namespace {
 using internal::AtNode;
 
 constexpr std::string_view kAllocator = "_ScopedAllocator";
-constexpr std::string_view kConcat = "_ScopedAllocatorConcat";
-constexpr std::string_view kSplit = "_ScopedAllocatorSplit";
+constexpr std::string_view kScopeConcat = "_ScopedAllocatorConcat";
+constexpr std::string_view kScopeSplit = "_ScopedAllocatorSplit";
 
 // Nothing reads the backing, so its node only stands for control edges.
 absl::StatusOr<Kernel> PrepareAllocator(PrepareContext& node) {
@@ -26,7 +26,7 @@ absl::StatusOr<Kernel> PrepareAllocator(PrepareContext& node) {
   return Kernel();
 }
 
-absl::StatusOr<Kernel> PrepareConcat(PrepareContext& node) {
+absl::StatusOr<Kernel> PrepareScopeConcat(PrepareContext& node) {
   const auto dtype = static_cast<DType>(node.attribute<int64_t>("T"));
   const auto& offsets = node.attribute<Ints>("_offsets");
   const auto& shapes = node.attribute<Shapes>("_shapes");
@@ -45,7 +45,7 @@ absl::StatusOr<Kernel> PrepareConcat(PrepareContext& node) {
   return Kernel();
 }
 
-absl::StatusOr<Kernel> PrepareSplit(PrepareContext& node) {
+absl::StatusOr<Kernel> PrepareScopeSplit(PrepareContext& node) {
   const auto dtype = static_cast<DType>(node.attribute<int64_t>("T"));
   const int64_t elements = node.attribute<int64_t>("_elements");
   if (node.input(0).dtype != dtype || node.input(0).shape.elements() != elements) {
@@ -185,8 +185,8 @@ class ScopeLowering {
   }
 
   absl::Status Lower(Node& node) {
-    if (node.op == kConcat) return LowerConcat(node);
-    return node.op == kSplit ? LowerSplit(node) : absl::OkStatus();
+    if (node.op == kScopeConcat) return LowerConcat(node);
+    return node.op == kScopeSplit ? LowerSplit(node) : absl::OkStatus();
   }
 
   absl::Status LowerConcat(Node& node) {
@@ -263,7 +263,7 @@ class ScopeLowering {
   absl::flat_hash_map<ValueId, Field> fields_;
 };
 
-bool RegisterAll() {
+bool RegisterScopeOps() {
   const auto with = [](Attributes attributes) {
     attributes.Set("T", 0);
     attributes.Set("id", 0);
@@ -275,22 +275,22 @@ bool RegisterAll() {
        .inputs = {0},
        .attributes = with({{"shapes", Shapes{}}, {"shape", Shapes{}}, {"expected_call_count", -1}}),
        .prepare = PrepareAllocator});
-  RegisterOp({.name = std::string(kConcat),
+  RegisterOp({.name = std::string(kScopeConcat),
               .inputs = {1, kUnbounded},
               .attributes = with({{"N", 0}, {"shape", Shapes{}}, {"reshape", 0}}),
               .views = Views::kJoins,
-              .prepare = PrepareConcat});
-  RegisterOp({.name = std::string(kSplit),
+              .prepare = PrepareScopeConcat});
+  RegisterOp({.name = std::string(kScopeSplit),
               .outputs = {1, kUnbounded},
               .attributes = with({{"N", 0}, {"shapes", Shapes{}}}),
               .views = Views::kSlices,
-              .prepare = PrepareSplit});
+              .prepare = PrepareScopeSplit});
   return RegisterPass(
       {"lower-scopes", Phase::kLower, /*order=*/0,
        [](Graph& graph, const ModelOptions&) { return ScopeLowering(graph).Run(); }});
 }
 
-const bool kRegistered = RegisterAll();
+const bool kScopeOpsRegistered = RegisterScopeOps();
 
 }  // namespace
 

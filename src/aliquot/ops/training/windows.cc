@@ -21,7 +21,7 @@ absl::StatusOr<Ints> SpatialPart(const PrepareContext& node, const char* name, i
 
 }  // namespace
 
-Window Slide::At(int64_t place) const {
+Coverage Slide::At(int64_t place) const {
   const int64_t start = place * stride - padding;
   const int64_t first_tap = CeilDiv(std::max<int64_t>(-start, 0), dilation);
   const int64_t end_tap = std::min(taps, CeilDiv(std::max<int64_t>(extent - start, 0), dilation));

@@ -10,7 +10,7 @@
 namespace aliquot::ops {
 
 // The pixels of a window along one axis that lie within the image.
-struct Window {
+struct Coverage {
   int64_t first = 0;
   int64_t count = 0;
   int64_t first_tap = 0;  // The place of `first` in the filter.
@@ -25,7 +25,7 @@ struct Slide {
   int64_t padding = 0;  // Before the image.
   int64_t places = 0;
 
-  Window At(int64_t place) const;
+  Coverage At(int64_t place) const;
 };
 
 // The slides along height and width, from TensorFlow's attributes.

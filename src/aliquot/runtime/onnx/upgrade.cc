@@ -9,14 +9,14 @@ namespace aliquot::internal {
 namespace {
 
 // An attribute that became an input in the opset `since`.
-struct Move {
+struct MovedAttribute {
   std::string_view op;
   int since;
   std::string_view attribute;
   size_t input;
 };
 
-constexpr Move kMoves[] = {
+constexpr MovedAttribute kMoves[] = {
     {"Clip", 11, "min", 1},
     {"Clip", 11, "max", 2},
     {"Dropout", 12, "ratio", 1},
@@ -61,7 +61,7 @@ class Upgrade {
       graph_.nodes.push_back(std::move(node_));  // Nothing to rewrite; its arity is checked later.
       return absl::OkStatus();
     }
-    for (const Move& move : kMoves) {
+    for (const MovedAttribute& move : kMoves) {
       if (Is({move.op}, move.since)) ALIQUOT_RETURN_IF_ERROR(MoveToInput(move));
     }
     if (Is({"Split"}, 18) && (node_.inputs.size() < 2 || node_.inputs[1] == kNoValue)) {
@@ -102,7 +102,7 @@ class Upgrade {
     if (Is({"BatchNormalization"}, 9) && Flag("spatial") == 1) attributes.Erase("spatial");
   }
 
-  absl::Status MoveToInput(const Move& move) {
+  absl::Status MoveToInput(const MovedAttribute& move) {
     const Attribute* attribute = node_.attributes.Find(move.attribute);
     if (attribute == nullptr) return absl::OkStatus();
     absl::StatusOr<Tensor> tensor =

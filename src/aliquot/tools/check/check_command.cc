@@ -72,14 +72,14 @@ absl::StatusOr<Answer> Check(Session& session) {
   return findings.empty() ? Answer::kYes : Answer::kNo;
 }
 
-Action Define(CLI::App& command) {
+Action DefineCheck(CLI::App& command) {
   const auto flags = std::make_shared<ModelFlags>();
   AddModelFlags(command, *flags);
   return [flags] { return WithSession(*flags, Check); };
 }
 
 const bool kCheck = RegisterCommand(
-    {"check", "Prove and test that the sharing of memory in a model is safe", 2, Define});
+    {"check", "Prove and test that the sharing of memory in a model is safe", 2, DefineCheck});
 
 }  // namespace
 }  // namespace aliquot::tools

@@ -145,7 +145,7 @@ absl::StatusOr<Answer> Run(const Arguments& arguments) {
   return arguments.validate ? Validate(arguments, *lifetimes) : Solve(arguments, *lifetimes);
 }
 
-Action Define(CLI::App& app) {
+Action DefinePlan(CLI::App& app) {
   const auto arguments = std::make_shared<Arguments>();
   app.add_option("file", arguments->file, "CSV with the columns id, lower, upper and size, or -")
       ->required();
@@ -171,9 +171,9 @@ Action Define(CLI::App& app) {
   return [arguments] { return Run(*arguments); };
 }
 
-[[maybe_unused]] const bool kRegistered = RegisterCommand(
+[[maybe_unused]] const bool kPlanRegistered = RegisterCommand(
     {"plan", "Pack buffers with known lifetimes into the lowest arena, or check a plan", 40,
-     Define});
+     DefinePlan});
 
 }  // namespace
 }  // namespace aliquot::tools

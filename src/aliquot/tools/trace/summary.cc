@@ -21,7 +21,7 @@ using Json = nlohmann::ordered_json;
 
 // The `top` rows of greatest weight, leaving out those that have none.
 template <typename Row, typename Weight>
-std::vector<const Row*> Heaviest(const std::vector<Row>& rows, size_t top, Weight weight) {
+std::vector<const Row*> TopRows(const std::vector<Row>& rows, size_t top, Weight weight) {
   std::vector<std::pair<uint64_t, size_t>> order;
   for (size_t i = 0; i < rows.size(); ++i) {
     if (const uint64_t value = weight(rows[i]); value > 0) order.emplace_back(~value, i);
@@ -87,7 +87,7 @@ Json HeldAtPeak(const Levels& levels, const Profile& profile) {
 Json LiveAtPeak(const Names& names, const Profile& profile, size_t top) {
   Json rows = Json::array();
   for (const Owner* owner :
-       Heaviest(profile.owners(), top, [](const Owner& row) { return row.peak_bytes; })) {
+       TopRows(profile.owners(), top, [](const Owner& row) { return row.peak_bytes; })) {
     Json& row = rows.emplace_back(OwnerRow(names, profile, *owner, owner->peak_bytes));
     row["blocks"] = owner->peak_blocks;
     row["largest_tensor"] = names.text(owner->largest_at_peak.label.tensor);
@@ -98,7 +98,7 @@ Json LiveAtPeak(const Names& names, const Profile& profile, size_t top) {
 
 Json Rises(const Replay& replay, const Profile& profile, size_t top) {
   Json rows = Json::array();
-  for (const Owner* owner : Heaviest(profile.owners(), top, [](const Owner& row) {
+  for (const Owner* owner : TopRows(profile.owners(), top, [](const Owner& row) {
          return row.rise ? row.rise->bytes : 0;
        })) {
     Json& row = rows.emplace_back(OwnerRow(replay.names(), profile, *owner, owner->rise->bytes));
@@ -111,7 +111,7 @@ Json Rises(const Replay& replay, const Profile& profile, size_t top) {
 Json MissedRows(const Names& names, const Profile& profile, const std::vector<Missed>& all,
                 size_t top) {
   Json rows = Json::array();
-  for (const Missed* missed : Heaviest(all, top, [](const Missed& row) { return row.bytes; })) {
+  for (const Missed* missed : TopRows(all, top, [](const Missed& row) { return row.bytes; })) {
     Json& row =
         rows.emplace_back(OwnerRow(names, profile, profile.owners()[missed->owner], missed->bytes));
     row["count"] = missed->count;
@@ -305,7 +305,7 @@ Json Changes(const std::vector<Match>& matches, const Measure& measure, size_t t
     return std::max(bytes(match, 0), bytes(match, 1)) - std::min(bytes(match, 0), bytes(match, 1));
   };
   Json rows = Json::array();
-  for (const Match* match : Heaviest(matches, top, distance)) {
+  for (const Match* match : TopRows(matches, top, distance)) {
     Json& row = rows.emplace_back();
     row["name"] = match->name;
     row["op"] = match->op;

@@ -118,7 +118,7 @@ CLI::Validator KeyOf(const std::map<std::string, Value>& choices) {
   return CLI::IsMember(keys);
 }
 
-Action Define(CLI::App& app) {
+Action DefineTrace(CLI::App& app) {
   const auto options = std::make_shared<Options>();
   const auto add_verb = [&](const char* name, const char* summary) {
     CLI::App* verb = app.add_subcommand(name, summary);
@@ -152,8 +152,8 @@ Action Define(CLI::App& app) {
   };
 }
 
-const bool kRegistered = RegisterCommand(
-    {"trace", "Summarise, compare, export or draw a recorded trace", /*order=*/50, Define});
+const bool kTraceRegistered = RegisterCommand(
+    {"trace", "Summarise, compare, export or draw a recorded trace", /*order=*/50, DefineTrace});
 
 }  // namespace
 }  // namespace aliquot::tools::trace
