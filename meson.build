@@ -11,7 +11,9 @@ add_project_arguments(
   cpp.get_supported_arguments('-fno-semantic-interposition', '-fno-math-errno',
                               '-Wno-missing-field-initializers', '-Wno-sign-compare',
                               # GCC raises these two inside Abseil's and its own containers.
-                              '-Wno-maybe-uninitialized', '-Wno-restrict'),
+                              '-Wno-maybe-uninitialized', '-Wno-restrict',
+                              # GCC takes the sources of a unity build for headers.
+                              '-Wno-subobject-linkage'),
   '-DALIQUOT_VERSION="@0@"'.format(meson.project_version()),
   language: 'cpp',
 )

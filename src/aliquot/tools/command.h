@@ -29,6 +29,9 @@ struct Command {
 // For use at namespace scope. Always true.
 bool RegisterCommand(Command command);
 
+// Runs the subcommand that the arguments name, and returns the exit status.
+int Dispatch(int argc, char** argv);
+
 // "1.50 MiB".
 std::string FormatBytes(double bytes);
 

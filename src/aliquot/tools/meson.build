@@ -1,2 +1,2 @@
-command_sources += files('command.cc', 'demo.cc', 'explanation.cc', 'model_options.cc', 'run.cc',
-                         'session.cc')
+command_sources += files('command.cc', 'demo.cc', 'dispatch.cc', 'explanation.cc',
+                         'model_options.cc', 'run.cc', 'session.cc')
