@@ -20,8 +20,8 @@ using internal::Intent;
 constexpr uint64_t kDone = 0;  // The fingerprints of ranks that reduce no more.
 constexpr uint64_t kFailed = 1;
 
-// MPI takes a temporary buffer of the message's size; up to this one, it stays in the cache.
-constexpr size_t kMessageBytes = size_t{512} << 10;
+// MPI takes a temporary buffer of the message's size, and a much larger one faults in every call.
+constexpr size_t kMessageBytes = size_t{2} << 20;
 // A direct sum visits each block several times, so a block of every rank must fit the first cache.
 constexpr size_t kBlockBytes = size_t{4} << 10;
 
