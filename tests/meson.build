@@ -24,5 +24,6 @@ foreach name, program : gtests
        executable(name + '_test', program['sources'],
                   dependencies: [gtest_dep, program['dependencies']],
                   override_options: ['optimization=0']),
-       env: test_env, depends: aliquot, timeout: 600)
+       env: test_env, depends: aliquot, timeout: 600,
+       priority: name == 'safety' ? 1 : 0)  # The longest starts first.
 endforeach

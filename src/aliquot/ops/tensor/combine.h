@@ -32,14 +32,14 @@ template <typename T>
 struct Max {
   using Limits = std::numeric_limits<T>;
   static constexpr T kIdentity = Limits::has_infinity ? -Limits::infinity() : Limits::lowest();
-  T operator()(T a, T b) const { return (b > a) | (b != b) ? b : a; }  // NOLINT(misc-*)
+  T operator()(T a, T b) const { return ((b > a) | (b != b)) ? b : a; }  // NOLINT(misc-*)
 };
 
 template <typename T>
 struct Min {
   using Limits = std::numeric_limits<T>;
   static constexpr T kIdentity = Limits::has_infinity ? Limits::infinity() : Limits::max();
-  T operator()(T a, T b) const { return (b < a) | (b != b) ? b : a; }  // NOLINT(misc-*)
+  T operator()(T a, T b) const { return ((b < a) | (b != b)) ? b : a; }  // NOLINT(misc-*)
 };
 
 }  // namespace aliquot::ops::combine
