@@ -17,6 +17,10 @@ add_project_arguments(
   '-DALIQUOT_VERSION="@0@"'.format(meson.project_version()),
   language: 'cpp',
 )
+# Newer GCCs raise this when Abseil moves an empty InlinedVector, such as a scalar's Shape.
+if cpp.get_id() == 'gcc' and cpp.version().version_compare('>=13')
+  add_project_arguments('-Wno-uninitialized', language: 'cpp')
+endif
 
 with_runtime = get_option('runtime')
 install_cpp = not get_option('python')

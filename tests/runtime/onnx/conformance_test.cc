@@ -15,6 +15,8 @@ namespace aliquot {
 namespace {
 
 constexpr const char* kCases = "/usr/share/libonnx-testdata/data/";
+// ONNX 1.17 stores a wrong output for it, which its later reference and ONNX Runtime contradict.
+constexpr const char* kWrongCase = "dilations_large_count_include_pad_is_1_ceil_mode_is_True";
 
 std::vector<std::string> ListCases(const std::string& folder) {
   std::vector<std::string> cases;
@@ -75,6 +77,7 @@ void ExpectPasses(const char* set, int at_least) {
   if (cases.empty()) GTEST_SKIP() << "libonnx-testdata is not installed";
   int passed = 0;
   for (const std::string& folder : cases) {
+    if (folder.ends_with(kWrongCase)) continue;
     const absl::Status status = RunCase(folder);
     EXPECT_FALSE(absl::IsInternal(status)) << folder << ": " << status;
     passed += status.ok() ? 1 : 0;
