@@ -40,13 +40,17 @@ bool SameBits(const std::vector<Tensor>& these, const std::vector<Tensor>& those
   });
 }
 
-bool Close(const std::vector<Tensor>& these, const std::vector<Tensor>& those) {
-  return std::ranges::equal(these, those, [](const Tensor& a, const Tensor& b) {
-    return a.shape() == b.shape() &&
-           std::ranges::equal(a.values<float>(), b.values<float>(), [](float x, float y) {
-             return std::abs(x - y) <= 1e-3F * (1 + std::abs(y));
-           });
-  });
+void ExpectClose(const std::vector<Tensor>& got, const std::vector<Tensor>& want) {
+  ASSERT_EQ(got.size(), want.size());
+  for (size_t output = 0; output < want.size(); ++output) {
+    ASSERT_EQ(got[output].shape(), want[output].shape());
+    const auto these = got[output].values<float>();
+    const auto those = want[output].values<float>();
+    for (size_t i = 0; i < those.size(); ++i) {
+      ASSERT_NEAR(these[i], those[i], 1e-3F * (1 + std::abs(those[i])))
+          << "a pass changed output " << output;
+    }
+  }
 }
 
 // The graph as it was written: it is lowered and no more, and nothing is shared.
@@ -61,6 +65,14 @@ std::vector<Tensor> RunAsWritten(const Model& model, RandomCase given) {
   return Must(internal::ModelState::Of(model).Run(*program, given.feeds, {})).outputs;
 }
 
+// Two forms of one convolution leave the layouts to oneDNN, which on AVX-512 chooses differently.
+TEST(RandomGraphs, TwoConvolutionsShareOneOfOneDnnsPrimitives) {
+  const RandomCase given = MakeRandomCase(1143);
+  const Model model = Must(Model::Create(given.graph, given.options));
+  const StepResult result = Must(model.Run(given.feeds));
+  ExpectClose(result.outputs, RunAsWritten(model, given));
+}
+
 TEST(RandomGraphs, SharingChangesNoBit) {
   int64_t forwarded = 0;
   ForEachSeed(400, [&](uint64_t seed) {
@@ -73,7 +85,7 @@ TEST(RandomGraphs, SharingChangesNoBit) {
 
     const StepResult first = Must(model.Run(given.feeds));
     forwarded += first.stats.forwarded;
-    EXPECT_TRUE(Close(first.outputs, RunAsWritten(model, given))) << "a pass changed the result";
+    ExpectClose(first.outputs, RunAsWritten(model, given));
     EXPECT_TRUE(std::ranges::all_of(first.outputs, [](const Tensor& output) {
       return output.bytes() == 0 || output.IsExclusive();
     }));

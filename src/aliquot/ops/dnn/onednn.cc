@@ -185,7 +185,7 @@ class OneDnnPrimitive final : public Primitive {
         request.operands[operand] = Desc(DimsOf(given_[operand]), kFloat, Tag::any);
       }
       const dnnl::primitive_desc free_choice = Describe(request);
-      if (IsFast(free_choice) || !described_) described_ = free_choice;
+      if (free_choice && (IsFast(free_choice) || !described_)) Adopt(free_choice);
     }
     if (!described_) throw std::runtime_error("oneDNN has no implementation for these sizes");
     wanted_ = {described_.src_desc(0), described_.weights_desc(0), given_[kBias],
@@ -204,7 +204,7 @@ class OneDnnPrimitive final : public Primitive {
   void Run(const float* source, const float* weights, const float* bias, float* destination,
            std::byte* scratch) const override {
     // Code is generated on first use, since passes prepare many nodes that never run.
-    std::call_once(generated_, [this] { primitive_ = dnnl::primitive(described_); });
+    Generate();
     thread_local dnnl::stream stream(Engine());
     const float* const addresses[] = {source, weights, bias, destination};
     std::array<dnnl::memory, kOperands> given, used;
@@ -233,6 +233,21 @@ class OneDnnPrimitive final : public Primitive {
   }
 
  private:
+  void Generate() const {
+    std::call_once(generated_, [this] { primitive_ = dnnl::primitive(described_); });
+  }
+
+  // oneDNN may choose other layouts each time that it is asked, yet caches one primitive for the
+  // question. So the layouts are read from the primitive that will run.
+  void Adopt(const dnnl::primitive_desc& free_choice) {
+    described_ = free_choice;
+    Generate();
+    dnnl_primitive_desc_t actual = nullptr;
+    dnnl::error::wrap_c_api(dnnl_primitive_desc_clone(&actual, primitive_.get_primitive_desc()),
+                            "oneDNN could not describe a primitive");
+    described_.reset(actual);
+  }
+
   static void Reorder(dnnl::stream& stream, dnnl::memory& from, dnnl::memory& to) {
     dnnl::reorder(from, to).execute(stream, from, to);
   }
