@@ -203,7 +203,6 @@ class OneDnnPrimitive final : public Primitive {
 
   void Run(const float* source, const float* weights, const float* bias, float* destination,
            std::byte* scratch) const override {
-    // Code is generated on first use, since passes prepare many nodes that never run.
     Generate();
     thread_local dnnl::stream stream(Engine());
     const float* const addresses[] = {source, weights, bias, destination};
@@ -233,6 +232,7 @@ class OneDnnPrimitive final : public Primitive {
   }
 
  private:
+  // Put off until it is needed, since passes prepare many nodes that never run.
   void Generate() const {
     std::call_once(generated_, [this] { primitive_ = dnnl::primitive(described_); });
   }
