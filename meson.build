@@ -3,7 +3,8 @@ project('aliquot', 'cpp', 'c',
   license: 'Apache-2.0',
   meson_version: '>=0.63',
   default_options: ['cpp_std=c++20', 'optimization=2', 'debug=false', 'b_ndebug=true',
-                    'warning_level=2', 'unity=on', 'unity_size=8'],
+                    'warning_level=2', 'unity=on', 'unity_size=8',
+                    'pkgconfig.relocatable=true'],
 )
 
 cpp = meson.get_compiler('cpp')
@@ -25,16 +26,29 @@ endif
 with_runtime = get_option('runtime')
 install_cpp = not get_option('python')
 sanitized = get_option('b_sanitize') != 'none'
-source_root = include_directories('src')
 pkgconfig = import('pkgconfig')
+protoc = find_program('protoc', required: with_runtime)
 
-subdir('src/aliquot')
+# Private headers are included from the root, and public ones from each module's include/.
+source_root = include_directories('.')
+precompiled = '../precompiled/library.h'  # From a module's folder.
+shared_options = {'version': meson.project_version(), 'install': true, 'install_rpath': '$ORIGIN'}
 
+# Each module includes only from those before it.
+subdir('allocator')
+subdir('scoped')
 if with_runtime
-  aliquot = executable('aliquot', 'src/aliquot/tools/main.cc', link_whole: command_lib,
+  subdir('runtime')
+  subdir('ops')
+  subdir('safety')
+  subdir('tools')
+  aliquot = executable('aliquot', 'tools/main.cc', link_whole: command_lib,
                        dependencies: command_deps, install: true)
 endif
-subdir('src/aliquot/bindings')
+subdir('bindings')
+if not sanitized  # An interpreter cannot load sanitized code.
+  subdir('python/aliquot')
+endif
 
 if get_option('tests') and with_runtime
   subdir('tests')

@@ -1,6 +1,6 @@
 // Ways to sum many tensors over the ranks, side by side.
 //
-//   mpirun -n 2 build/benchmarks/collective/all_reduce
+//   mpirun -n 2 build/benchmarks/all_reduce
 #define OMPI_SKIP_MPICXX 1
 #define MPICH_SKIP_MPICXX 1
 #include <mpi.h>

@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "aliquot/allocator/arena.h"
-#include "aliquot/allocator/guard/poison.h"
 #include "aliquot/allocator/limit_allocator.h"
 #include "aliquot/allocator/pmr.h"
+#include "allocator/guard/poison.h"
 #include "tests/test_util.h"
 
 #ifdef ALIQUOT_JEMALLOC

@@ -13,8 +13,8 @@
 
 #include <gtest/gtest.h>
 
-#include "aliquot/allocator/heap.h"
-#include "aliquot/allocator/pages.h"
+#include "allocator/arena/heap.h"
+#include "allocator/system/pages.h"
 
 namespace aliquot {
 namespace {

@@ -10,7 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("ALIQUOT_COMMAND", ROOT / "build" / "aliquot")).resolve().parent
-PACKAGE_PARENT = BUILD / "src" / "aliquot" / "bindings" / "python"
+PACKAGE_PARENT = BUILD / "python"
 
 if sys.version_info < (3, 11):  # noqa: UP036
     collect_ignore_glob = ["*_test.py"]

@@ -23,10 +23,10 @@ def test_onnxruntime_keeps_its_weights_in_the_arena(build, tmp_path):
             y = MatMul(x, weights)
         }""")
     (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
-    libraries = [PREFIX / "lib", build / "src/aliquot/bindings"]
+    libraries = [PREFIX / "lib", build / "bindings"]
     subprocess.check_call(
         ["cc", ROOT / "docs/examples/bindings/onnxruntime.c", "-o", tmp_path / "example"]
-        + [f"-I{ROOT / 'src'}", f"-I{header.parent}", "-Wl,--allow-shlib-undefined"]
+        + [f"-I{ROOT / 'bindings/include'}", f"-I{header.parent}", "-Wl,--allow-shlib-undefined"]
         + [flag for folder in libraries for flag in (f"-L{folder}", f"-Wl,-rpath,{folder}")]
         + ["-lonnxruntime", "-laliquot-c"]
     )

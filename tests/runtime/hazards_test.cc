@@ -7,9 +7,9 @@
 
 #include <gtest/gtest.h>
 
-#include "aliquot/ops/dnn/onednn.h"
 #include "aliquot/runtime/model.h"
 #include "aliquot/runtime/onnx/import.h"
+#include "ops/dnn/onednn.h"
 #include "tests/test_util.h"
 
 namespace aliquot {

@@ -2,10 +2,10 @@
 #include <algorithm>
 #include <cstring>
 
-#include "aliquot/runtime/compile.h"
-#include "aliquot/runtime/phases.h"
-#include "aliquot/safety/checkers.h"
 #include "aliquot/safety/testing.h"
+#include "runtime/compile/compile.h"
+#include "runtime/compile/phases.h"
+#include "safety/checkers.h"
 #include "tests/safety/random_graph.h"
 #include "tests/test_util.h"
 

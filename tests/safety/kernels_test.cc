@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <set>
 
-#include "aliquot/ops/dnn/onednn.h"
-#include "aliquot/runtime/model_state.h"
 #include "aliquot/safety/kernel_check.h"
-#include "tests/ops/training/samples.h"
+#include "ops/dnn/onednn.h"
+#include "runtime/execute/model_state.h"
+#include "tests/ops/tensorflow/samples.h"
 #include "tests/safety/random_graph.h"
 #include "tests/test_util.h"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "aliquot/runtime/prepare.h"
+#include "runtime/graph/prepare.h"
 
 namespace aliquot {
 namespace {

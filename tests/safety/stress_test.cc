@@ -8,10 +8,10 @@
 #include <thread>
 
 #include "aliquot/allocator/guard/guard_allocator.h"
-#include "aliquot/runtime/compile.h"
-#include "aliquot/runtime/model_state.h"
-#include "aliquot/runtime/phases.h"
 #include "aliquot/safety/check.h"
+#include "runtime/compile/compile.h"
+#include "runtime/compile/phases.h"
+#include "runtime/execute/model_state.h"
 #include "tests/safety/random_graph.h"
 #include "tests/test_util.h"
 

@@ -4,8 +4,8 @@
 #include <thread>
 
 #include "aliquot/allocator/guard/guard_allocator.h"
-#include "aliquot/allocator/guard/poison.h"
 #include "aliquot/scoped/red_zones.h"
+#include "allocator/guard/poison.h"
 #include "tests/test_util.h"
 
 namespace aliquot {

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-PROGRAMS = Path(os.environ["ALIQUOT_COMMAND"]).parent / "tests/allocator/guard"
+PROGRAMS = Path(os.environ["ALIQUOT_COMMAND"]).parent / "tests"
 MISUSES = {
     "overrun-into-padding": "write",
     "overrun-into-padding-after-join": "write",

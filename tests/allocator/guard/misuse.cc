@@ -3,7 +3,7 @@
 #include <string_view>
 
 #include "aliquot/allocator/arena.h"
-#include "aliquot/scoped/planned_scopes.h"
+#include "scoped/planned_scopes.h"
 
 namespace aliquot {
 namespace {

@@ -3,10 +3,10 @@
 
 #include <cstring>
 
-#include "aliquot/ops/collective/peers.h"
-#include "aliquot/ops/collective/window_allocator.h"
 #include "aliquot/runtime/model.h"
 #include "aliquot/scoped/scoped_allocator.h"
+#include "ops/collective/peers.h"
+#include "ops/collective/window_allocator.h"
 #include "tests/test_util.h"
 
 namespace aliquot {

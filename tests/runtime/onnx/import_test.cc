@@ -7,8 +7,8 @@
 #include <google/protobuf/text_format.h>
 
 #include "aliquot/runtime/model.h"
-#include "aliquot/runtime/onnx/npy.h"
-#include "aliquot/runtime/onnx/proto_file.h"
+#include "runtime/formats/npy.h"
+#include "runtime/formats/onnx/proto_file.h"
 #include "tests/test_util.h"
 
 namespace aliquot {

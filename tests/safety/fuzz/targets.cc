@@ -8,11 +8,11 @@
 
 #include "aliquot/allocator/status.h"
 #include "aliquot/runtime/onnx/import.h"
-#include "aliquot/runtime/onnx/npy.h"
 #include "aliquot/runtime/tensorflow/import.h"
 #include "aliquot/safety/check.h"
-#include "aliquot/tools/trace/export.h"
-#include "aliquot/tools/trace/summary.h"
+#include "runtime/formats/npy.h"
+#include "tools/trace/export.h"
+#include "tools/trace/summary.h"
 
 namespace aliquot {
 namespace {

@@ -1,3 +1,0 @@
-if mpi.found()
-  executable('all_reduce', 'all_reduce.cc', dependencies: collective_dep)
-endif

@@ -1,1 +1,0 @@
-executable('scaling', 'scaling.cc', dependencies: [benchmark_dep, safety_dep])

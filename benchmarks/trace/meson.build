@@ -1,1 +1,0 @@
-executable('write_trace', 'write_trace.cc', dependencies: core_dep)

@@ -1,0 +1,28 @@
+c_api_lib = static_library('aliquot-c-static', 'c_api.cc', include_directories: 'include',
+                           dependencies: core_dep, build_by_default: install_cpp)
+c_api_dep = declare_dependency(link_with: c_api_lib, include_directories: 'include',
+                               dependencies: core_dep)
+if install_cpp
+  install_subdir('include/aliquot', install_dir: get_option('includedir'))
+  pkgconfig.generate(
+    shared_library('aliquot-c', objects: c_api_lib.extract_all_objects(recursive: false),
+                   link_with: core_shared, dependencies: core_deps, kwargs: shared_options),
+    description: 'The C interface to arenas, scopes and the planner',
+  )
+endif
+
+# python/aliquot/meson.build makes the extension modules of these.
+interop_sources = files(
+  'python/interop.cc',
+  'python/tensor_object.cc',
+)
+core_module_sources = files(
+  'python/core_module.cc',
+  'python/hooks.cc',
+  'python/host_memory.cc',
+  'python/stacks.cc',
+)
+runtime_module_sources = files(
+  'python/runtime_module.cc',
+)
+exports = meson.current_source_dir() / 'python/exports.map'

@@ -1,0 +1,117 @@
+#include "bindings/python/hooks.h"
+
+#include <cstring>
+
+#include "allocator/guard/poison.h"
+#include "allocator/system/pages.h"
+#include "bindings/ort_allocator.h"
+#include "bindings/python/host_memory.h"
+
+namespace aliquot::python {
+namespace {
+
+HostMemory& memory = HostMemory::Get();
+
+bool Allocate(size_t bytes, void** block) {
+  Allocator* allocator = memory.installed();
+  if (allocator != nullptr) *block = memory.heap().Allocate(*allocator, bytes);
+  return allocator != nullptr;
+}
+
+bool Free(void* block) { return memory.heap().Free(block); }
+
+// `PyDataMem_Handler` of NEP 49, version 1.
+struct NumpyHandler {
+  char name[127];
+  uint8_t version;
+  void* context;
+  void* (*malloc)(void* context, size_t bytes);
+  void* (*calloc)(void* context, size_t count, size_t size);
+  void* (*realloc)(void* context, void* block, size_t bytes);
+  void (*free)(void* context, void* block, size_t bytes);
+};
+
+const NumpyHandler* numpy_own = nullptr;
+
+void* NumpyMalloc(void* /*context*/, size_t bytes) {
+  void* block = nullptr;
+  return Allocate(bytes, &block) ? block : numpy_own->malloc(numpy_own->context, bytes);
+}
+
+void* NumpyCalloc(void* /*context*/, size_t count, size_t size) {
+  size_t bytes = 0;
+  if (__builtin_mul_overflow(count, size, &bytes)) return nullptr;
+  void* block = nullptr;
+  if (!Allocate(bytes, &block)) return numpy_own->calloc(numpy_own->context, count, size);
+  if (block != nullptr) {
+    internal::ZeroLazily(block, bytes);
+    internal::Reveal(block, bytes);
+  }
+  return block;
+}
+
+void* NumpyRealloc(void* context, void* block, size_t bytes) {
+  if (block == nullptr) return NumpyMalloc(context, bytes);
+  if (memory.heap().Owns(block)) return memory.heap().Reallocate(block, bytes);
+  return numpy_own->realloc(numpy_own->context, block, bytes);
+}
+
+void NumpyFree(void* /*context*/, void* block, size_t bytes) {
+  if (!Free(block)) numpy_own->free(numpy_own->context, block, bytes);
+}
+
+// A function of ONNX Runtime's `OrtApi`, a table to which it only ever appends.
+template <typename... Arguments>
+void* CallOrt(void* const* api, int index, Arguments... arguments) {
+  return reinterpret_cast<void* (*)(Arguments...)>(api[index])(arguments...);
+}
+
+void* RegisterWithOrt(void* const* api) {
+  enum { kCreateEnv = 3, kCreateCpuMemoryInfo = 69, kReleaseEnv = 92, kRegisterAllocator = 176 };
+  enum { kLogWarnings = 2, kDeviceAllocator = 0, kDefaultMemory = 0 };
+  OrtMemoryInfo* info = nullptr;
+  if (void* error = CallOrt(api, kCreateCpuMemoryInfo, kDeviceAllocator, kDefaultMemory, &info)) {
+    return error;
+  }
+  static auto* const adaptor = new internal::OrtAdaptor(
+      info, [](size_t bytes) { return memory.heap().Allocate(memory.InstalledOrDefault(), bytes); },
+      Free);
+  // This is another reference to the one environment, which the Python module keeps alive.
+  void* env = nullptr;
+  if (void* error = CallOrt(api, kCreateEnv, kLogWarnings, "aliquot", &env)) return error;
+  void* error = CallOrt(api, kRegisterAllocator, env, adaptor);
+  reinterpret_cast<void (*)(void*)>(api[kReleaseEnv])(env);
+  return error;
+}
+
+}  // namespace
+
+// A handler set by PyDataMem_SetHandler holds for one context alone, which leaves out other threads
+// and tasks. All of them start from the default handler's capsule, so that is what changes.
+void HookNumpy(PyObject* api, bool active) {
+  static NumpyHandler handler = {"", 1, nullptr, NumpyMalloc, NumpyCalloc, NumpyRealloc, NumpyFree};
+  if (numpy_own == nullptr) {
+    constexpr int kDefaultHandler = 306;
+    auto* const* table = static_cast<PyObject***>(PyCapsule_GetPointer(api, nullptr));
+    if (table == nullptr) throw Raised();
+    PyObject* capsule = *table[kDefaultHandler];
+    numpy_own = static_cast<NumpyHandler*>(PyCapsule_GetPointer(capsule, "mem_handler"));
+    if (numpy_own == nullptr || PyCapsule_SetPointer(capsule, &handler) != 0) throw Raised();
+  }
+  std::strncpy(handler.name, active ? "aliquot" : numpy_own->name, sizeof handler.name);
+}
+
+const HostTable& TheHostTable() {
+  static constexpr HostTable kTable = {Allocate, Free};
+  return kTable;
+}
+
+}  // namespace aliquot::python
+
+// ONNX Runtime calls this in a library given to `register_custom_ops_library`, which is the only
+// way to its C interface from Python. `base` is an `OrtApiBase`, and the result an `OrtStatus`.
+extern "C" [[gnu::visibility("default")]] void* RegisterCustomOps(
+    void* /*options*/, void* const* (*const* base)(uint32_t version)) {
+  constexpr uint32_t kVersionWithRegisterAllocator = 9;
+  return aliquot::python::RegisterWithOrt((*base)(kVersionWithRegisterAllocator));
+}

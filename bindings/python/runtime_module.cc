@@ -1,0 +1,139 @@
+// aliquot._runtime: loads and runs models. `_runtime.pyi` gives the signatures.
+#include <forward_list>
+
+#include "aliquot/allocator/status.h"
+#include "aliquot/runtime/model.h"
+#include "aliquot/runtime/onnx/import.h"
+#include "aliquot/runtime/tensorflow/import.h"
+#include "bindings/python/tensor_object.h"
+
+namespace aliquot::python {
+namespace {
+
+constexpr char kModelCapsule[] = "aliquot.Model";
+
+std::string ToName(PyObject* name) {
+  const Object bytes = Own(PyUnicode_AsEncodedString(name, "utf-8", "surrogateescape"));
+  return {PyBytes_AsString(bytes.get()), static_cast<size_t>(PyBytes_Size(bytes.get()))};
+}
+
+const Model& ToModel(PyObject* capsule) {
+  const auto* model = static_cast<Model*>(PyCapsule_GetPointer(capsule, kModelCapsule));
+  if (model == nullptr) throw Raised();
+  return *model;
+}
+
+absl::StatusOr<Graph> ImportOnnxOutputs(const char* path, const std::vector<std::string>& fetches) {
+  ALIQUOT_ASSIGN_OR_RETURN(Graph graph, ImportOnnx(path));
+  if (!fetches.empty()) graph.outputs.clear();
+  for (const std::string& name : fetches) {
+    const auto found = std::ranges::find(graph.values, name, &Value::name);
+    if (found == graph.values.end()) return Invalid(path, ": there is no tensor '", name, "'");
+    graph.outputs.push_back(static_cast<ValueId>(found - graph.values.begin()));
+  }
+  return graph;
+}
+
+Object Load(PyObject* args) {
+  const char* path = nullptr;
+  PyObject *feeds = nullptr, *fetches = nullptr, *limit = nullptr;
+  int graph_def = 0, prefer_memory = 0, alias = 0, forward = 0, plan = 0;
+  ModelOptions options;
+  Parse(args, "ypOOipOppp", &path, &graph_def, &feeds, &fetches, &options.threads, &prefer_memory,
+        &limit, &alias, &forward, &plan);
+  options.prefer = prefer_memory != 0 ? Prefer::kMemory : Prefer::kSpeed;
+  options.memory_limit = ToOptionalInt(limit);
+  options.alias = alias != 0;
+  options.forward = forward != 0;
+  options.plan = plan != 0;
+  const GraphDefOptions names{ToVector(feeds, ToName), ToVector(fetches, ToName)};
+
+  auto model = std::make_unique<Model>(ValueOrRaise(WithoutGil([&]() -> absl::StatusOr<Model> {
+    ALIQUOT_ASSIGN_OR_RETURN(Graph graph, graph_def != 0 ? ImportGraphDef(path, names)
+                                                         : ImportOnnxOutputs(path, names.fetches));
+    return Model::Create(std::move(graph), options);
+  })));
+  Object capsule = Own(PyCapsule_New(model.get(), kModelCapsule, [](PyObject* self) {
+    delete static_cast<Model*>(PyCapsule_GetPointer(self, kModelCapsule));
+  }));
+  std::ignore = model.release();
+  return capsule;
+}
+
+Object FromInput(const Model::Input& input) {
+  return Build("(OOOOO)", FromText(input.name).get(), FromText(NameOf(input.dtype)).get(),
+               (input.shape ? ToTuple(*input.shape, FromInt) : None()).get(),
+               ToTuple(input.dim_names, FromText).get(), input.required ? Py_True : Py_False);
+}
+
+Object Describe(PyObject* args) {
+  PyObject* capsule = nullptr;
+  Parse(args, "O", &capsule);
+  const Model& model = ToModel(capsule);
+  return Build("(OO)", ToTuple(model.inputs(), FromInput).get(),
+               ToTuple(model.output_names(), FromText).get());
+}
+
+// Keeps arrays from being resized or freed while a step borrows them.
+class Loans {
+ public:
+  ~Loans() {
+    for (Py_buffer& view : views_) PyBuffer_Release(&view);
+  }
+
+  // `typed_array` is a pair of a type's name and an array, or None for a null tensor.
+  Tensor Borrow(PyObject* typed_array, int flags) {
+    if (typed_array == Py_None) return {};
+    const char* dtype = nullptr;
+    PyObject* array = nullptr;
+    Parse(typed_array, "sO", &dtype, &array);
+    const DType type = ToDType(dtype);
+    Py_buffer& view = views_.emplace_front();
+    if (PyObject_GetBuffer(array, &view, PyBUF_C_CONTIGUOUS | flags) != 0) throw Raised();
+    return ValueOrRaise(Tensor::Borrow(type, Shape(view.shape, view.shape + view.ndim), view.buf));
+  }
+
+ private:
+  std::forward_list<Py_buffer> views_;
+};
+
+Object Run(PyObject* args) {
+  PyObject *capsule = nullptr, *names = nullptr, *arrays = nullptr, *buffers = nullptr;
+  Parse(args, "OOOO", &capsule, &names, &arrays, &buffers);
+  const Model& model = ToModel(capsule);
+  Loans loans;
+  const auto tensors = ToVector(arrays, [&](PyObject* array) { return loans.Borrow(array, 0); });
+  Feeds feeds;
+  size_t index = 0;
+  for (const std::string& name : ToVector(names, ToName)) feeds[name] = tensors.at(index++);
+  const RunOptions options{
+      ToVector(buffers, [&](PyObject* array) { return loans.Borrow(array, PyBUF_WRITABLE); })};
+
+  const StepResult result = ValueOrRaise(WithoutGil([&] { return model.Run(feeds, options); }));
+  const StepStats& stats = result.stats;
+  return Build("(O(kkkkl))", ToTuple(result.outputs, FromTensor).get(), stats.arena_bytes,
+               stats.unplanned_bytes, stats.live_bytes, stats.copied_bytes, stats.forwarded);
+}
+
+Object Trim(PyObject* args) {
+  PyObject* capsule = nullptr;
+  Parse(args, "O", &capsule);
+  return Build("k", ToModel(capsule).Trim());
+}
+
+PyMethodDef functions[] = {
+    Entry<Load>("load"), Entry<Describe>("describe"), Entry<Run>("run"), Entry<Trim>("trim"), {}};
+
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "aliquot._runtime", nullptr, -1, functions};
+
+Object MakeModule() {
+  Object module = Own(PyModule_Create(&definition));
+  AddTensorType(module.get());
+  return module;
+}
+
+}  // namespace
+}  // namespace aliquot::python
+
+// NOLINTNEXTLINE(bugprone-reserved-identifier): Python fixes the name.
+PyMODINIT_FUNC PyInit__runtime() { return aliquot::python::Translate(aliquot::python::MakeModule); }

@@ -1,0 +1,96 @@
+// Conv and ConvTranspose on plain tensors, and _Conv, which packing.cc makes of most of them.
+#include "ops/dnn/onednn.h"
+#include "ops/elementwise/activation.h"
+#include "ops/support/support.h"
+
+namespace aliquot::ops::dnn {
+namespace {
+
+absl::Status Misfit(const PrepareContext& node) {
+  return Invalid("the input ", node.input(0).shape, " does not fit the weights ",
+                 node.input(1).shape, " in ", node.attribute<int64_t>("group"), " groups");
+}
+
+// Gives the problem, and the shape of its output.
+absl::StatusOr<std::pair<Problem, Shape>> PlainProblem(const PrepareContext& node, Form form) {
+  const Shape& x = node.input(0).shape;
+  const Shape& w = node.input(1).shape;
+  const int64_t groups = node.attribute<int64_t>("group");
+  if (x.rank() < 3 || w.rank() != x.rank() || w.elements() == 0 || groups < 1 ||
+      w[0] % groups != 0) {
+    return Misfit(node);
+  }
+  if (x.rank() > 5) return Unsupported("more than three spatial axes are not supported");
+  const bool transposed = form == Form::kTransposedConv;
+  if (x[1] != (transposed ? w[0] : w[1] * groups)) return Misfit(node);
+  Problem problem{form,  x[0], x[1], transposed ? w[1] * groups : w[0], {x.begin() + 2, x.end()},
+                  groups};
+  ALIQUOT_ASSIGN_OR_RETURN(problem.window,
+                           (transposed ? TransposedWindow : SlidingWindow)(
+                               node.attributes(), problem.size, {w.begin() + 2, w.end()}));
+  Shape output = {x[0], problem.outputs};
+  output.insert(output.end(), problem.window.output.begin(), problem.window.output.end());
+  return std::pair(std::move(problem), std::move(output));
+}
+
+absl::StatusOr<Kernel> PreparePlain(PrepareContext& node, Form form) {
+  ALIQUOT_ASSIGN_OR_RETURN(const auto made, PlainProblem(node, form));
+  return PreparePrimitive(node, made.first, made.second);
+}
+
+// The rank of the packed weights tells their form.
+absl::StatusOr<Kernel> PrepareBlocked(PrepareContext& node) {
+  const Shape& x = node.input(0).shape;
+  const Shape& w = node.input(1).shape;
+  const int64_t block = BlockSize();
+  if (w.rank() < 4 || w.rank() > 6 || w.back() != block) return Misfit(node);
+  Problem problem{.outputs = w[0] * block, .groups = node.attribute<int64_t>("group")};
+  int64_t channel_dim = 0;
+  int kernel_axis = 1;
+  if (w.rank() == 6) {
+    problem.form = Form::kBlockedConv;
+    channel_dim = w[1] * problem.groups;
+    kernel_axis = 2;
+  } else if (w.rank() == 5) {
+    problem.form = Form::kFirstConv;
+    channel_dim = w[3];
+  } else {
+    problem.form = Form::kDepthwiseConv;
+    problem.groups = problem.outputs;
+    channel_dim = w[0];
+  }
+  const bool plain_source = problem.form == Form::kFirstConv;
+  if (x.rank() != (plain_source ? 4 : 5) || x[1] != channel_dim ||
+      (!plain_source && x[4] != block)) {
+    return Invalid("the input has the shape ", x, ", but the weights are for images of ",
+                   channel_dim * (plain_source ? 1 : block), " channels");
+  }
+  problem.batch = x[0];
+  problem.inputs = channel_dim * (plain_source ? 1 : block);
+  problem.size = {x[2], x[3]};
+  ALIQUOT_ASSIGN_OR_RETURN(problem.window, SlidingWindow(node.attributes(), problem.size,
+                                                         {w[kernel_axis], w[kernel_axis + 1]}));
+  const Shape output = {x[0], w[0], problem.window.output[0], problem.window.output[1], block};
+  return PreparePrimitive(node, std::move(problem), output);
+}
+
+const bool kConv = RegisterOp(
+    {.name = "Conv",
+     .inputs = {2, 3},
+     .attributes = WithWindowAttributes({{"group", 1}}),
+     .prepare = [](PrepareContext& node) { return PreparePlain(node, Form::kPlainConv); }});
+const bool kConvTranspose = RegisterOp(
+    {.name = "ConvTranspose",
+     .inputs = {2, 3},
+     .attributes =
+         WithWindowAttributes({{"group", 1}, {"output_padding", Ints()}, {"output_shape", Ints()}}),
+     .prepare = [](PrepareContext& node) { return PreparePlain(node, Form::kTransposedConv); }});
+const bool kBlockedConvolution =
+    RegisterOp({.name = "_Conv",
+                .inputs = {2, 4},
+                .attributes = WithActivationAttributes(WithWindowAttributes({{"group", 1}})),
+                .forwards = {{3, 0}},
+                .prepare = PrepareBlocked});
+
+}  // namespace
+}  // namespace aliquot::ops::dnn

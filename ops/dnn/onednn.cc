@@ -1,0 +1,335 @@
+#include "ops/dnn/onednn.h"
+
+#include <omp.h>
+
+#include <cstring>
+#include <map>
+#include <mutex>
+
+#include <oneapi/dnnl/dnnl.hpp>
+
+#include "ops/elementwise/activation.h"
+#include "ops/support/strided.h"
+#include "ops/support/support.h"
+
+namespace aliquot::ops::dnn {
+namespace {
+
+using Desc = dnnl::memory::desc;
+using Tag = dnnl::memory::format_tag;
+constexpr auto kFloat = dnnl::memory::data_type::f32;
+constexpr int64_t kWidePanel = 64;
+
+const dnnl::engine& Engine() {
+  static const auto* const engine = new dnnl::engine(dnnl::engine::kind::cpu, 0);
+  return *engine;
+}
+
+// In the order of kArguments. The bias may be absent.
+enum Operand : uint8_t { kSource, kWeights, kBias, kDestination, kOperands };
+constexpr int kArguments[] = {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_BIAS, DNNL_ARG_DST};
+
+struct Request {
+  enum Kind : uint8_t { kConvolution, kDeconvolution, kMatMul } kind = kConvolution;
+  std::array<Desc, kOperands> operands;
+  Window window;
+  dnnl::primitive_attr attributes;
+};
+
+// The two versions differ in this block alone.
+#if DNNL_VERSION_MAJOR >= 3
+Ints DimsOf(const Desc& desc) { return desc.get_dims(); }
+void AppendEltwise(dnnl::post_ops& ops, dnnl::algorithm algorithm, float alpha, float beta) {
+  ops.append_eltwise(algorithm, alpha, beta);
+}
+template <typename Op, typename... Arguments>
+dnnl::primitive_desc Describe(const dnnl::primitive_attr& attributes,
+                              const Arguments&... arguments) {
+  return typename Op::primitive_desc(Engine(), arguments..., attributes, /*allow_empty=*/true);
+}
+#else
+Ints DimsOf(const Desc& desc) { return desc.dims(); }
+void AppendEltwise(dnnl::post_ops& ops, dnnl::algorithm algorithm, float alpha, float beta) {
+  ops.append_eltwise(/*scale=*/1, algorithm, alpha, beta);
+}
+template <typename Op, typename... Arguments>
+dnnl::primitive_desc Describe(const dnnl::primitive_attr& attributes,
+                              const Arguments&... arguments) {
+  return typename Op::primitive_desc(typename Op::desc(arguments...), attributes, Engine(),
+                                     /*allow_empty=*/true);
+}
+#endif
+
+// Null if oneDNN has no implementation.
+dnnl::primitive_desc Describe(const Request& request) {
+  const auto& [source, weights, bias, destination] = request.operands;
+  if (request.kind == Request::kMatMul) {
+    return Describe<dnnl::matmul>(request.attributes, source, weights, bias, destination);
+  }
+  const Window& window = request.window;
+  Ints gaps = window.dilations;
+  for (int64_t& gap : gaps) --gap;
+  constexpr auto kInference = dnnl::prop_kind::forward_inference;
+  if (request.kind == Request::kDeconvolution) {
+    return Describe<dnnl::deconvolution_forward>(
+        request.attributes, kInference, dnnl::algorithm::deconvolution_direct, source, weights,
+        bias, destination, window.strides, gaps, window.pads_before, window.pads_after);
+  }
+  return Describe<dnnl::convolution_forward>(
+      request.attributes, kInference, dnnl::algorithm::convolution_direct, source, weights, bias,
+      destination, window.strides, gaps, window.pads_before, window.pads_after);
+}
+
+// A reference implementation is thousands of times slower than the others.
+bool IsFast(const dnnl::primitive_desc& described) {
+  return described && std::strstr(described.impl_info_str(), "ref") == nullptr;
+}
+
+Ints Joined(Ints front, const Ints& back) {
+  front.insert(front.end(), back.begin(), back.end());
+  return front;
+}
+
+Ints DenseStridesOf(const Ints& dims) {
+  const Strides strides = DenseStrides(Shape(dims.begin(), dims.end()));
+  return {strides.begin(), strides.end()};
+}
+
+Desc Dense(const Ints& dims) { return {dims, kFloat, DenseStridesOf(dims)}; }
+
+// Without a window, that of a 1×1 convolution.
+Request ConvolutionRequest(const Problem& problem, int64_t block) {
+  const bool pointwise = problem.window.kernel.empty();
+  Request request{.window = pointwise ? Window{{1, 1}, {1, 1}, {1, 1}, {0, 0}, {0, 0}, problem.size}
+                                      : problem.window};
+  const Ints source = Joined({problem.batch, problem.inputs}, problem.size);
+  const Ints destination = Joined({problem.batch, problem.outputs}, request.window.output);
+  const int64_t groups = problem.groups;
+  const bool grouped = groups > 1;
+  const Ints front = grouped ? Ints{groups} : Ints();
+  const Ints weights = Joined(Joined(front, {problem.outputs / groups, problem.inputs / groups}),
+                              request.window.kernel);
+  const bool wide = block == 16;
+  const Tag image = wide ? Tag::nChw16c : Tag::nChw8c;
+  const Tag dense = wide ? Tag::OIhw16i16o : Tag::OIhw8i8o;
+  const auto use = [&](Tag source_tag, Tag weights_tag, Tag destination_tag) {
+    request.operands = {Desc(source, kFloat, source_tag), Desc(weights, kFloat, weights_tag),
+                        Desc(), Desc(destination, kFloat, destination_tag)};
+  };
+  if (problem.form == Form::kBlockedConv) {
+    use(image, !grouped ? dense : wide ? Tag::gOIhw16i16o : Tag::gOIhw8i8o, image);
+  } else if (problem.form == Form::kFirstConv) {
+    use(Tag::nchw, wide ? Tag::Ohwi16o : Tag::Ohwi8o, image);
+  } else if (problem.form == Form::kDepthwiseConv) {
+    use(image, wide ? Tag::Goihw16g : Tag::Goihw8g, image);
+  } else if (problem.form == Form::kPackedProduct) {
+    use(Tag::nhwc, dense, Tag::nhwc);
+  } else {
+    request.operands = {Dense(source), Dense(weights), Desc(), Dense(destination)};
+  }
+  if (problem.form == Form::kTransposedConv) {
+    request.kind = Request::kDeconvolution;
+    Ints stored = weights;
+    std::swap(stored[front.size()], stored[front.size() + 1]);
+    Ints strides = DenseStridesOf(stored);
+    std::swap(strides[front.size()], strides[front.size() + 1]);
+    request.operands[kWeights] = Desc(weights, kFloat, strides);
+  }
+  if (problem.has_bias) request.operands[kBias] = Dense({problem.outputs});
+  return request;
+}
+
+Request ProductRequest(const Problem& problem) {
+  const bool packed = problem.form == Form::kPackedProduct;
+  const Ints batch = packed ? Ints() : Ints{problem.batch};
+  const Ints weights = Joined(batch, {problem.inputs, problem.outputs});
+  return {.kind = Request::kMatMul,
+          .operands = {Dense(Joined(batch, {problem.size[0], problem.inputs})),
+                       packed ? Desc(weights, kFloat, Tag::BA16a64b) : Dense(weights),
+                       problem.has_bias ? Dense({1, problem.outputs}) : Desc(),
+                       Dense(Joined(batch, {problem.size[0], problem.outputs}))}};
+}
+
+Request RequestFor(Problem problem) {
+  const bool packed = problem.form == Form::kPackedProduct;
+  // Where oneDNN's matmul takes no packed weights, a 1×1 convolution does.
+  const bool is_matmul = packed ? PanelWidth() == kWidePanel : problem.form == Form::kProduct;
+  if (packed && !is_matmul) problem.size = {1, problem.size[0]};
+  Request request = is_matmul ? ProductRequest(problem) : ConvolutionRequest(problem, BlockSize());
+
+  dnnl::post_ops epilogue;
+  if (problem.accumulates) epilogue.append_sum();
+  const auto [function, alpha, beta] = problem.activation;
+  if (function == Function::kSilu) {
+    AppendEltwise(epilogue, dnnl::algorithm::eltwise_swish, 1, 0);
+  } else if (function == Function::kClip && (alpha != 0 || beta != kInfinity)) {
+    AppendEltwise(epilogue, dnnl::algorithm::eltwise_clip, alpha, beta);
+  } else if (function != Function::kNone) {
+    AppendEltwise(epilogue, dnnl::algorithm::eltwise_relu, alpha, 0);
+  }
+  request.attributes.set_post_ops(epilogue);
+  request.attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
+  return request;
+}
+
+class OneDnnPrimitive final : public Primitive {
+ public:
+  // If our layouts get no fast implementation, oneDNN picks its own, and the operands are reordered
+  // through scratch in each run.
+  explicit OneDnnPrimitive(const Problem& problem) : accumulates_(problem.accumulates) {
+    Request request = RequestFor(problem);
+    given_ = request.operands;
+    described_ = Describe(request);
+    if (!IsFast(described_)) {
+      for (const Operand operand : {kSource, kWeights, kDestination}) {
+        request.operands[operand] = Desc(DimsOf(given_[operand]), kFloat, Tag::any);
+      }
+      const dnnl::primitive_desc free_choice = Describe(request);
+      if (free_choice && (IsFast(free_choice) || !described_)) Adopt(free_choice);
+    }
+    if (!described_) throw std::runtime_error("oneDNN has no implementation for these sizes");
+    wanted_ = {described_.src_desc(0), described_.weights_desc(0), given_[kBias],
+               described_.dst_desc(0)};
+    scratchpad_ = described_.scratchpad_desc();
+    scratch_bytes_ = scratchpad_.get_size();
+    for (const Operand operand : {kSource, kWeights, kDestination}) {
+      if (wanted_[operand] == given_[operand]) continue;
+      staged_at_[operand] = RoundUp(scratch_bytes_, kAlignment);
+      scratch_bytes_ = *staged_at_[operand] + wanted_[operand].get_size();
+    }
+  }
+
+  size_t scratch_bytes() const override { return scratch_bytes_; }
+
+  void Run(const float* source, const float* weights, const float* bias, float* destination,
+           std::byte* scratch) const override {
+    Generate();
+    thread_local dnnl::stream stream(Engine());
+    const float* const addresses[] = {source, weights, bias, destination};
+    std::array<dnnl::memory, kOperands> given, used;
+    absl::InlinedVector<dnnl_exec_arg_t, kOperands + 1> arguments;
+    for (const Operand operand : {kSource, kWeights, kBias, kDestination}) {
+      if (addresses[operand] == nullptr) continue;
+      used[operand] =
+          dnnl::memory(given_[operand], Engine(), const_cast<float*>(addresses[operand]));
+      if (staged_at_[operand]) {
+        given[operand] = std::exchange(used[operand], dnnl::memory(wanted_[operand], Engine(),
+                                                                   scratch + *staged_at_[operand]));
+        if (operand != kDestination || accumulates_) Reorder(stream, given[operand], used[operand]);
+      }
+      arguments.push_back({kArguments[operand], used[operand].get()});
+    }
+    dnnl::memory scratchpad;
+    if (scratch != nullptr && !scratchpad_.is_zero()) {
+      scratchpad = dnnl::memory(scratchpad_, Engine(), scratch);
+      arguments.push_back({DNNL_ARG_SCRATCHPAD, scratchpad.get()});
+    }
+    dnnl::error::wrap_c_api(
+        dnnl_primitive_execute(primitive_.get(), stream.get(), static_cast<int>(arguments.size()),
+                               arguments.data()),
+        "oneDNN could not run a primitive");
+    if (staged_at_[kDestination]) Reorder(stream, used[kDestination], given[kDestination]);
+  }
+
+ private:
+  // Put off until it is needed, since passes prepare many nodes that never run.
+  void Generate() const {
+    std::call_once(generated_, [this] { primitive_ = dnnl::primitive(described_); });
+  }
+
+  // oneDNN may choose other layouts each time that it is asked, yet caches one primitive for the
+  // question. So the layouts are read from the primitive that will run.
+  void Adopt(const dnnl::primitive_desc& free_choice) {
+    described_ = free_choice;
+    Generate();
+    dnnl_primitive_desc_t actual = nullptr;
+    dnnl::error::wrap_c_api(dnnl_primitive_desc_clone(&actual, primitive_.get_primitive_desc()),
+                            "oneDNN could not describe a primitive");
+    described_.reset(actual);
+  }
+
+  static void Reorder(dnnl::stream& stream, dnnl::memory& from, dnnl::memory& to) {
+    dnnl::reorder(from, to).execute(stream, from, to);
+  }
+
+  const bool accumulates_;
+  dnnl::primitive_desc described_;
+  std::array<Desc, kOperands> given_, wanted_;
+  Desc scratchpad_;
+  std::array<std::optional<size_t>, kOperands> staged_at_;
+  size_t scratch_bytes_ = 0;
+  mutable std::once_flag generated_;
+  mutable dnnl::primitive primitive_;
+};
+
+}  // namespace
+
+int64_t BlockSize() {
+  static const int64_t block = [] {
+    const Problem probe{.form = Form::kBlockedConv, .inputs = 64, .outputs = 64, .size = {14, 14}};
+    for (const int size : {16, 8}) {
+      if (IsFast(Describe(ConvolutionRequest(probe, size)))) return size;
+    }
+    return 0;
+  }();
+  return block;
+}
+
+int64_t PanelWidth() {
+  static const int64_t width = [] {
+    const Problem probe{.form = Form::kPackedProduct, .inputs = 256, .outputs = 256, .size = {128}};
+    return BlockSize() == 16 && IsFast(Describe(ProductRequest(probe))) ? kWidePanel : BlockSize();
+  }();
+  return width;
+}
+
+bool CanFuse(Activation activation) {
+  return activation.function == Function::kClip || activation.function == Function::kLeakyRelu ||
+         activation.function == Function::kSilu;
+}
+
+std::shared_ptr<const Primitive> Primitive::For(const Problem& problem) {
+  constexpr size_t kMaxCached = 2048;
+  struct Cache {
+    std::mutex mutex;
+    std::map<std::pair<int, Problem>, std::shared_ptr<const Primitive>> primitives;
+  };
+  static auto* const cache = new Cache;
+  const std::lock_guard lock(cache->mutex);
+  if (cache->primitives.size() >= kMaxCached) cache->primitives.clear();
+  auto& primitive = cache->primitives[{omp_get_max_threads(), problem}];
+  if (!primitive) primitive = std::make_shared<OneDnnPrimitive>(problem);
+  return primitive;
+}
+
+absl::StatusOr<Kernel> PreparePrimitive(PrepareContext& node, Problem problem,
+                                        const Shape& output) {
+  if (node.input(0).dtype != DType::kFloat32) return UnsupportedType(node.input(0).dtype);
+  ALIQUOT_RETURN_IF_ERROR(CheckInputTypes(node, DType::kFloat32));
+  problem.has_bias = node.has_input(2);
+  problem.accumulates = node.has_input(3);
+  problem.activation = FusedActivation(node);
+  if (problem.has_bias && node.input(2).shape.elements() != problem.outputs) {
+    return Invalid("the bias has the shape ", node.input(2).shape, ", for ", problem.outputs,
+                   " channels");
+  }
+  if (problem.accumulates && node.input(3).shape != output) {
+    return Invalid("the residual has the shape ", node.input(3).shape, ", not ", output);
+  }
+  ALIQUOT_ASSIGN_OR_RETURN(const size_t bytes, ByteSize(DType::kFloat32, output));
+  node.SetOutput(0, DType::kFloat32, output);
+  if (bytes == 0) return Kernel();
+  if (node.input(0).bytes() == 0) return Unsupported("the input ", node.input(0), " is empty");
+  std::shared_ptr<const Primitive> primitive = Primitive::For(problem);
+  node.SetScratchBytes(primitive->scratch_bytes());
+  return [primitive = std::move(primitive)](KernelContext& context) -> absl::Status {
+    ALIQUOT_ASSIGN_OR_RETURN(Tensor * y, context.ForwardInputOrAllocateOutput(0));
+    const Tensor& residual = context.input(3);
+    if (residual && residual.raw() != y->raw()) std::memcpy(y->raw(), residual.raw(), y->bytes());
+    primitive->Run(context.input(0).data<float>(), context.input(1).data<float>(),
+                   context.input(2).data<float>(), y->data<float>(), context.scratch().data());
+    return absl::OkStatus();
+  };
+}
+
+}  // namespace aliquot::ops::dnn

@@ -1,0 +1,93 @@
+runtime_sources += files(
+  'dnn/blocked.cc',
+  'dnn/convolution.cc',
+  'dnn/matmul.cc',
+  'dnn/normalization.cc',
+  'dnn/onednn.cc',
+  'dnn/pooling.cc',
+  'elementwise/activation.cc',
+  'elementwise/arithmetic.cc',
+  'elementwise/cast.cc',
+  'elementwise/elementwise.cc',
+  'passes/coalesce.cc',
+  'passes/cut/apply.cc',
+  'passes/cut/choose.cc',
+  'passes/cut/rules.cc',
+  'passes/fusion.cc',
+  'passes/layout.cc',
+  'passes/packing.cc',
+  'scope/scope_ops.cc',
+  'support/rewriter.cc',
+  'support/strided.cc',
+  'support/support.cc',
+  'support/window.cc',
+  'tensor/chunks.cc',
+  'tensor/generate.cc',
+  'tensor/index.cc',
+  'tensor/local_norm.cc',
+  'tensor/pad.cc',
+  'tensor/rearrange.cc',
+  'tensor/reduce.cc',
+  'tensor/remap.cc',
+  'tensor/reshape.cc',
+  'tensor/resize.cc',
+  'tensor/scan.cc',
+  'tensor/slicing.cc',
+  'tensorflow/accumulate.cc',
+  'tensorflow/arrays.cc',
+  'tensorflow/coefficientwise.cc',
+  'tensorflow/cross_entropy.cc',
+  'tensorflow/decompositions.cc',
+  'tensorflow/depthwise_gradients.cc',
+  'tensorflow/linear_algebra.cc',
+  'tensorflow/per_channel.cc',
+  'tensorflow/pooling_gradients.cc',
+  'tensorflow/pooling_sequence.cc',
+  'tensorflow/windows.cc',
+)
+runtime_deps += [
+  declare_dependency(include_directories: 'include'),
+  dependency('libhwy', include_type: 'system'),
+  dependency('eigen3', include_type: 'system'),
+  cpp.find_library('dnnl', has_headers: 'oneapi/dnnl/dnnl.hpp'),
+]
+
+# Highway has each of these include itself for every instruction set, so they compile apart.
+simd_sources = files(
+  'support/simd_image.cc',
+  'support/simd_math.cc',
+)
+simd_lib = static_library('aliquot-simd-static', simd_sources,
+                          dependencies: [core_dep, runtime_deps], override_options: ['unity=off'])
+
+# Ops register themselves, so every object is linked.
+runtime_lib = static_library('aliquot-runtime-static', runtime_sources, link_with: simd_lib,
+                             cpp_pch: precompiled, dependencies: [core_dep, runtime_deps])
+runtime_dep = declare_dependency(link_whole: runtime_lib, dependencies: [core_dep, runtime_deps])
+
+# A library of its own, so that only the programs that want MPI link it.
+mpi = dependency('mpi', language: 'c', required: get_option('mpi'), include_type: 'system')
+collective_sources = files(
+  'collective/collective_reduce.cc',
+  'collective/job.cc',
+  'collective/window_allocator.cc',
+  mpi.found() ? 'collective/mpi_peers.cc' : 'collective/no_peers.cc',
+)
+collective_lib = static_library('aliquot-collective-static', collective_sources,
+                                dependencies: [core_dep, runtime_deps, mpi])
+collective_dep = declare_dependency(link_whole: collective_lib, dependencies: [runtime_dep, mpi])
+
+if install_cpp
+  install_subdir('include/aliquot', install_dir: get_option('includedir'))
+  runtime_shared = shared_library('aliquot-runtime', link_whole: runtime_lib,
+                                  link_with: core_shared, dependencies: [core_deps, runtime_deps],
+                                  kwargs: shared_options)
+  pkgconfig.generate(runtime_shared, description: 'Graphs, kernels and the executor',
+                     requires: ['aliquot'])
+  collective_shared = shared_library('aliquot-collective', link_whole: collective_lib,
+                                     link_with: [runtime_shared, core_shared],
+                                     dependencies: [core_deps, dependency('openmp'), mpi],
+                                     kwargs: shared_options)
+  pkgconfig.generate(collective_shared, description: 'CollectiveReduce and the all-reduce over MPI',
+                     requires: ['aliquot-runtime'])
+endif

@@ -1,0 +1,168 @@
+// Puts constant weights into oneDNN's layouts, once, at load. The passes only add ordinary nodes on
+// the weights; constant folding runs them, and lets go of each original as soon as it is packed.
+#include <algorithm>
+
+#include "ops/dnn/onednn.h"
+#include "ops/support/rewriter.h"
+#include "ops/support/support.h"
+
+namespace aliquot::ops::dnn {
+namespace {
+
+// oneDNN reads a plain image with so few channels directly.
+constexpr int64_t kMaxFirstConvChannels = 3;
+
+// The shape of a constant of floats that has this rank and is not empty.
+std::optional<Shape> WeightsShape(const Rewriter& at, ValueId value, int rank) {
+  const Tensor weights = at.constant(value);
+  if (weights.values<float>().empty() || weights.shape().rank() != rank) return std::nullopt;
+  return weights.shape();
+}
+
+// Whether the bias of a convolution is left out, or a constant of the right size.
+bool HasPlainBias(const Rewriter& at, const Node& conv, int64_t channels) {
+  return conv.inputs.size() < 3 || conv.inputs[2] == kNoValue ||
+         WeightsShape(at, conv.inputs[2], 1) == Shape{channels};
+}
+
+ValueId Pad(Rewriter& at, ValueId value, const Shape& from, const Shape& padded) {
+  if (from == padded) return value;
+  Ints pads(from.size(), 0);
+  for (int axis = 0; axis < from.rank(); ++axis) pads.push_back(padded[axis] - from[axis]);
+  return at.Add("Pad", {value, at.AddInts(pads)});
+}
+
+// Pads weights with zeros from the shape `from` to `padded`, views that as `split`, and transposes
+// it by `order`. Weights that several nodes share are packed once.
+ValueId Pack(Rewriter& at, ValueId weights, const Shape& from, const Shape& padded,
+             const Shape& split, const Ints& order) {
+  Ints recipe = order;
+  recipe.insert(recipe.end(), split.begin(), split.end());
+  return at.Once(weights, std::move(recipe), [&] {
+    return at.Add("Transpose", {at.Reshape(Pad(at, weights, from, padded), split)},
+                  {{"perm", order}});
+  });
+}
+
+void FoldAffineIntoConv(Rewriter& at) {
+  if (at.node().op != "_Affine") return;
+  const Node* conv = at.SoleProducer(at.input(0), "Conv");
+  if (conv == nullptr) return;
+  const std::optional<Shape> shape = WeightsShape(at, conv->inputs[1], 4);
+  if (!shape) return;
+  const Shape channels = {(*shape)[0]};
+  const ValueId scale = at.input(1);
+  ValueId shift = at.input(2);
+  if (WeightsShape(at, scale, 1) != channels || WeightsShape(at, shift, 1) != channels ||
+      !HasPlainBias(at, *conv, channels[0])) {
+    return;
+  }
+  const ValueId weights =
+      at.Add("Mul", {conv->inputs[1], at.Reshape(scale, {channels[0], 1, 1, 1})});
+  if (conv->inputs.size() > 2 && conv->inputs[2] != kNoValue) {
+    shift = at.Add("Add", {at.Add("Mul", {conv->inputs[2], scale}), shift});
+  }
+  at.node().name = conv->name;
+  at.Finish("Conv", {conv->inputs[0], weights, shift}, conv->attributes);
+}
+
+bool AllAre(const Attributes& attributes, std::string_view name, int64_t value) {
+  return std::ranges::all_of(attributes.Get<Ints>(name),
+                             [=](int64_t each) { return each == value; });
+}
+
+void PackConv(Rewriter& at) {
+  const int64_t b = BlockSize();
+  const std::optional<Shape> shape = WeightsShape(at, at.input(1), 4);
+  if (!shape || !HasPlainBias(at, at.node(), (*shape)[0])) return;
+  Attributes attributes = at.node().attributes;
+  const int64_t groups = attributes.Get<int64_t>("group");
+  const int64_t outputs = (*shape)[0], inputs = (*shape)[1], h = (*shape)[2], w = (*shape)[3];
+  if (groups < 1 || outputs % groups != 0) return;
+  const bool depthwise = groups > 1 && groups == outputs && inputs == 1;
+  if (groups > 1 && !depthwise && (inputs % b != 0 || outputs / groups % b != 0)) return;
+  const int64_t blocks = CeilDiv(outputs, b);
+  const bool first = groups == 1 && inputs <= kMaxFirstConvChannels;
+
+  ValueId x = at.input(0);
+  if (!first) x = at.Add("_ToBlocked", {x}, {{"channels", inputs * groups}}, Layout::kBlocked);
+  ValueId weights = at.input(1);
+  if (first) {
+    weights = Pack(at, weights, *shape, {blocks * b, inputs, h, w}, {blocks, b, inputs, h, w},
+                   {0, 3, 4, 2, 1});
+  } else if (depthwise) {
+    weights = Pack(at, weights, *shape, {blocks * b, 1, h, w}, {blocks, b, h, w}, {0, 2, 3, 1});
+    attributes.Erase("group");
+  } else {
+    weights = Pack(at, weights, *shape, {blocks * b, RoundUp(inputs, b), h, w},
+                   {blocks, b, CeilDiv(inputs, b), b, h, w}, {0, 2, 4, 5, 3, 1});
+    // oneDNN would subsample into scratch while the input is live. As a node, the input can go.
+    if (h * w == 1 && !AllAre(attributes, "strides", 1) && AllAre(attributes, "pads", 0)) {
+      x = at.Add("AveragePool", {x},
+                 {{"kernel_shape", Ints{1, 1}}, {"strides", attributes.Get<Ints>("strides")}},
+                 Layout::kBlocked);
+      attributes.Erase("strides");
+    }
+  }
+  const ValueId bias =
+      at.input(2) == kNoValue ? kNoValue : Pad(at, at.input(2), {outputs}, {blocks * b});
+  const ValueId y = at.AddBlocked("_Conv", {x, weights, bias}, std::move(attributes));
+  at.Finish("_FromBlocked", {y}, {{"channels", outputs}});
+}
+
+// Where the windows tile the output, it is a 1×1 convolution and a pixel shuffle, which is twice as
+// fast as oneDNN's deconvolution.
+void PackConvTranspose(Rewriter& at) {
+  const int64_t b = BlockSize();
+  const std::optional<Shape> shape = WeightsShape(at, at.input(1), 4);
+  if (!shape || !HasPlainBias(at, at.node(), (*shape)[1])) return;
+  const int64_t inputs = (*shape)[0], outputs = (*shape)[1], h = (*shape)[2], w = (*shape)[3];
+  const Attributes& attributes = at.node().attributes;
+  const absl::StatusOr<Window> window = TransposedWindow(attributes, {1, 1}, {h, w});
+  if (!window.ok() || *window != Window{{h, w}, {h, w}, {1, 1}, {0, 0}, {0, 0}, {h, w}} ||
+      attributes.Get<int64_t>("group") != 1 || !attributes.Get<Ints>("output_shape").empty()) {
+    return;
+  }
+  const int64_t blocks = CeilDiv(outputs, b);
+  const int64_t input_blocks = CeilDiv(inputs, b);
+  const ValueId x = at.Add("_ToBlocked", {at.input(0)}, {{"channels", inputs}}, Layout::kBlocked);
+  ValueId weights = Pack(at, at.input(1), *shape, {input_blocks * b, blocks * b, h, w},
+                         {input_blocks, b, blocks, b, h * w}, {2, 4, 0, 1, 3});
+  weights = at.Reshape(weights, {blocks * h * w, input_blocks, 1, 1, b, b});
+  ValueId bias = at.input(2);
+  if (bias != kNoValue) {
+    bias = at.Reshape(Pad(at, bias, {outputs}, {blocks * b}), {blocks, 1, b});
+    bias = at.Reshape(at.Add("Concat", std::vector(h * w, bias), {{"axis", 1}}), {-1});
+  }
+  const ValueId deep = at.Add("_Conv", {x, weights, bias}, {}, Layout::kBlocked);
+  const ValueId y = at.AddBlocked("_PixelShuffle", {deep}, {{"factors", Ints{h, w}}});
+  at.Finish("_FromBlocked", {y}, {{"channels", outputs}});
+}
+
+void PackMatMul(Rewriter& at) {
+  const std::optional<Shape> shape = WeightsShape(at, at.input(1), 2);
+  if (!shape) return;
+  const int64_t panel = PanelWidth();
+  const int64_t rows = RoundUp((*shape)[0], BlockSize());
+  const int64_t panels = CeilDiv((*shape)[1], panel);
+  const ValueId weights =
+      Pack(at, at.input(1), *shape, {rows, panels * panel}, {rows, panels, panel}, {1, 0, 2});
+  at.Finish("_Linear", {at.input(0), weights}, {{"inputs", (*shape)[0]}, {"outputs", (*shape)[1]}});
+}
+
+void PackWeights(Rewriter& at) {
+  const std::string& op = at.node().op;
+  // A control edge would keep the packing from being folded.
+  if ((op != "Conv" && op != "ConvTranspose" && op != "MatMul") || !at.node().after.empty() ||
+      BlockSize() == 0) {
+    return;
+  }
+  (op == "Conv" ? PackConv : op == "MatMul" ? PackMatMul : PackConvTranspose)(at);
+}
+
+const bool kFold =
+    RegisterRewrite("fold-affine-into-conv", Phase::kSimplify, 0, FoldAffineIntoConv);
+const bool kPack = RegisterRewrite("pack-weights", Phase::kSimplify, 10, PackWeights);
+
+}  // namespace
+}  // namespace aliquot::ops::dnn

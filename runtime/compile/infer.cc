@@ -1,0 +1,94 @@
+#include "runtime/compile/infer.h"
+
+#include <algorithm>
+
+#include "runtime/execute/step.h"
+#include "runtime/graph/prepare.h"
+
+namespace aliquot::internal {
+namespace {
+
+class Inference {
+ public:
+  Inference(Graph& graph, int threads)
+      : graph_(graph), threads_(threads), readers_(graph.values.size()) {
+    for (const Node& node : graph.nodes) {
+      for (const ValueId value : node.inputs) {
+        if (value != kNoValue) ++readers_[value];
+      }
+    }
+    for (const ValueId value : graph.outputs) ++readers_[value];
+  }
+
+  // A folded output leaves its node, so that a node with none left is pruned.
+  absl::Status Visit(Node& node) {
+    const bool foldable = IsFoldable(node);
+    const auto is_typed = [&](ValueId id) { return id == kNoValue || graph_.values[id].type; };
+    if (!foldable && std::ranges::all_of(node.outputs, is_typed)) return absl::OkStatus();
+
+    ALIQUOT_ASSIGN_OR_RETURN(PreparedNode prepared, PreparedNode::Make(graph_, node, threads_));
+    if (prepared.deferred) return absl::OkStatus();
+    if (foldable) return Fold(node, prepared);
+    for (size_t i = 0; i < node.outputs.size(); ++i) {
+      PreparedOutput& output = prepared.outputs[i];
+      if (node.outputs[i] == kNoValue || output.bounded) continue;
+      graph_.values[node.outputs[i]].type = output.type;
+      if (output.constant && node.after.empty()) MakeConstant(node, i, std::move(output.constant));
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  bool IsFoldable(const Node& node) const {
+    const auto is_known = [&](ValueId id) { return id == kNoValue || graph_.values[id].constant; };
+    return node.after.empty() && std::ranges::all_of(node.inputs, is_known) &&
+           !FindOp(node.op)->has_side_effects;
+  }
+
+  void MakeConstant(Node& node, size_t output, Tensor tensor) {
+    Value& value = graph_.values[std::exchange(node.outputs[output], kNoValue)];
+    value.type = TensorType{tensor.dtype(), tensor.shape(), node.layout};
+    value.constant = std::move(tensor);
+  }
+
+  absl::Status Fold(Node& node, const PreparedNode& prepared) {
+    growth_ += static_cast<int64_t>(prepared.scratch_bytes);
+    for (const PreparedOutput& output : prepared.outputs) {
+      if (output.type && output.view_of < 0) growth_ += static_cast<int64_t>(output.type->bytes());
+    }
+    if (std::cmp_greater(growth_, kMaxFoldedBytes)) {
+      return AtNode(Invalid("it would bring the constants computed at load to ", growth_,
+                            " bytes, past the limit of ", kMaxFoldedBytes),
+                    node);
+    }
+    growth_ -= static_cast<int64_t>(prepared.scratch_bytes);
+    ALIQUOT_ASSIGN_OR_RETURN(std::vector<Tensor> results, Step::Evaluate(graph_, node, threads_));
+    for (size_t i = 0; i < node.outputs.size(); ++i) {
+      if (node.outputs[i] != kNoValue) MakeConstant(node, i, std::move(results[i]));
+    }
+    // Let go at once, so that a model never holds its weights both before and after folding.
+    for (const ValueId value : std::exchange(node.inputs, {})) {
+      if (value == kNoValue || --readers_[value] > 0) continue;
+      Tensor& spent = graph_.values[value].constant;
+      if (spent.IsExclusive()) growth_ -= static_cast<int64_t>(spent.bytes());
+      // An empty stand-in keeps the value defined, for any control edge that names it.
+      spent = *Tensor::Allocate(spent.dtype(), {0});
+    }
+    return absl::OkStatus();
+  }
+
+  Graph& graph_;
+  const int threads_;
+  std::vector<int> readers_;
+  int64_t growth_ = 0;
+};
+
+}  // namespace
+
+absl::Status InferAndFold(Graph& graph, int threads) {
+  Inference inference(graph, threads);
+  for (Node& node : graph.nodes) ALIQUOT_RETURN_IF_ERROR(inference.Visit(node));
+  return absl::OkStatus();
+}
+
+}  // namespace aliquot::internal

@@ -1,0 +1,70 @@
+#include "runtime/compile/phases.h"
+
+#include <algorithm>
+#include <mutex>
+#include <tuple>
+
+#include "runtime/compile/infer.h"
+#include "runtime/graph/normalize.h"
+#include "runtime/graph/prepare.h"
+
+namespace aliquot {
+namespace {
+
+struct PassRegistry {
+  std::mutex mutex;
+  std::vector<Pass> passes;  // In the order in which they run.
+};
+
+PassRegistry& ThePassRegistry() {
+  static auto* const registry = new PassRegistry;
+  return *registry;
+}
+
+std::vector<Pass> PassesOf(Phase phase) {
+  PassRegistry& registry = ThePassRegistry();
+  const std::lock_guard lock(registry.mutex);
+  std::vector<Pass> passes;
+  std::ranges::copy_if(registry.passes, std::back_inserter(passes),
+                       [&](const Pass& pass) { return pass.phase == phase; });
+  return passes;
+}
+
+}  // namespace
+
+bool RegisterPass(Pass pass) {
+  PassRegistry& registry = ThePassRegistry();
+  const std::lock_guard lock(registry.mutex);
+  if (!pass.run || std::ranges::count(registry.passes, pass.name, &Pass::name) > 0) return false;
+  const auto key = [](const Pass& each) { return std::tie(each.order, each.name); };
+  const auto at = std::ranges::lower_bound(registry.passes, key(pass), {}, key);
+  registry.passes.insert(at, std::move(pass));
+  return true;
+}
+
+namespace internal {
+
+absl::Status Settle(Graph& graph, int threads) {
+  ALIQUOT_RETURN_IF_ERROR(SortAndPrune(graph));
+  AddDefaultAttributes(graph);
+  ALIQUOT_RETURN_IF_ERROR(CheckNodes(graph));
+  ALIQUOT_RETURN_IF_ERROR(InferAndFold(graph, threads));
+  return SortAndPrune(graph);
+}
+
+absl::Status RunPhase(Phase phase, Graph& graph, const ModelOptions& options) {
+  // Until it is lowered, a graph may hold ops that have no kernel.
+  const bool lowering = phase == Phase::kLower;
+  for (const Pass& pass : PassesOf(phase)) {
+    if (lowering) {
+      ALIQUOT_RETURN_IF_ERROR(SortAndPrune(graph));
+      AddDefaultAttributes(graph);
+    }
+    ALIQUOT_RETURN_IF_ERROR(Catching([&] { return pass.run(graph, options); }));
+    if (!lowering) ALIQUOT_RETURN_IF_ERROR(Settle(graph, options.threads));
+  }
+  return lowering ? Settle(graph, options.threads) : absl::OkStatus();
+}
+
+}  // namespace internal
+}  // namespace aliquot

@@ -1,0 +1,116 @@
+#include "runtime/compile/schedule.h"
+
+#include <algorithm>
+#include <numeric>
+#include <queue>
+#include <tuple>
+
+#include "aliquot/runtime/kernel.h"
+#include "runtime/graph/graph_index.h"
+
+namespace aliquot::internal {
+namespace {
+
+using Order = std::vector<int>;
+
+// For each node, those that must run before it.
+std::vector<Order> Needs(const Graph& graph, const GraphIndex& index) {
+  std::vector<Order> needs(graph.nodes.size());
+  int last_side_effect = -1;
+  for (int at = 0; at < std::ssize(graph.nodes); ++at) {
+    const Node& node = graph.nodes[at];
+    if (FindOp(node.op)->has_side_effects) needs[at].push_back(std::exchange(last_side_effect, at));
+    for (const ValueId value : node.after) needs[at].push_back(index.producer(value));
+    for (const ValueId value : node.inputs) needs[at].push_back(index.producer(value));
+    std::erase(needs[at], -1);
+  }
+  return needs;
+}
+
+Order DepthFirst(const Graph& graph, const GraphIndex& index, const std::vector<Order>& needs) {
+  Order order;
+  std::vector<bool> seen(needs.size());
+  std::vector<std::pair<int, size_t>> stack;
+  const auto visit = [&](int node) {
+    if (node < 0 || seen[node]) return;
+    seen[node] = true;
+    stack.emplace_back(node, 0);
+  };
+  for (const ValueId output : graph.outputs) {
+    for (visit(index.producer(output)); !stack.empty();) {
+      auto& [node, next] = stack.back();
+      if (next < needs[node].size()) {
+        visit(needs[node][next++]);
+      } else {
+        order.push_back(node);
+        stack.pop_back();
+      }
+    }
+  }
+  return order;
+}
+
+Order MostFreedFirst(const Graph& graph, const GraphIndex& index, const std::vector<Order>& needs) {
+  const int count = static_cast<int>(needs.size());
+  const auto bytes_of = [&](ValueId value) -> int64_t {
+    const bool is_activation = index.producer(value) >= 0 && !index.is_output(value);
+    return is_activation && graph.values[value].type ? graph.values[value].type->bytes() : 0;
+  };
+  // A value is freed by the one reader that it has left.
+  std::vector<Order> readers(graph.values.size());
+  std::vector<int> readers_left(graph.values.size());
+  std::vector<int64_t> gain(count);
+  for (ValueId value = 0; value < std::ssize(readers); ++value) {
+    if (index.producer(value) < 0) continue;
+    std::ranges::unique_copy(index.readers(value), std::back_inserter(readers[value]));
+    readers_left[value] = static_cast<int>(readers[value].size());
+    gain[index.producer(value)] -= bytes_of(value);
+    if (readers_left[value] == 1) gain[readers[value][0]] += bytes_of(value);
+  }
+
+  std::vector<Order> successors(count);
+  std::vector<size_t> waiting(count);
+  std::vector<bool> done(count);
+  std::priority_queue<std::pair<int64_t, int>> ready;  // Gains only rise, so stale entries lose.
+  for (int node = 0; node < count; ++node) {
+    for (const int need : needs[node]) successors[need].push_back(node);
+    waiting[node] = needs[node].size();
+    if (waiting[node] == 0) ready.emplace(gain[node], -node);
+  }
+  Order order;
+  std::vector<int> last_counted(graph.values.size(), -1);
+  while (!ready.empty()) {
+    const int node = -ready.top().second;
+    ready.pop();
+    if (done[node]) continue;
+    done[node] = true;
+    order.push_back(node);
+    for (const ValueId value : graph.nodes[node].inputs) {
+      if (index.producer(value) < 0 || std::exchange(last_counted[value], node) == node) continue;
+      if (--readers_left[value] != 1) continue;
+      const int last = *std::ranges::find_if(readers[value], [&](int each) { return !done[each]; });
+      gain[last] += bytes_of(value);
+      if (waiting[last] == 0) ready.emplace(gain[last], -last);
+    }
+    for (const int successor : successors[node]) {
+      if (--waiting[successor] == 0) ready.emplace(gain[successor], -successor);
+    }
+  }
+  return order;
+}
+
+}  // namespace
+
+std::vector<Order> CandidateOrders(const Graph& graph) {
+  const GraphIndex index(graph);
+  const std::vector<Order> needs = Needs(graph, index);
+  std::vector<Order> orders(1, Order(graph.nodes.size()));
+  std::iota(orders[0].begin(), orders[0].end(), 0);
+  for (const auto make : {DepthFirst, MostFreedFirst}) {
+    Order order = make(graph, index, needs);
+    if (std::ranges::count(orders, order) == 0) orders.push_back(std::move(order));
+  }
+  return orders;
+}
+
+}  // namespace aliquot::internal

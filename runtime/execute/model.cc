@@ -1,0 +1,275 @@
+#include "aliquot/runtime/model.h"
+
+#include <algorithm>
+#include <set>
+
+#include "runtime/compile/compile.h"
+#include "runtime/compile/phases.h"
+#include "runtime/execute/model_state.h"
+#include "runtime/execute/step.h"
+#include "runtime/graph/graph_index.h"
+#include "runtime/graph/normalize.h"
+#include "runtime/graph/prepare.h"
+
+namespace aliquot {
+namespace internal {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+
+std::string DescribeShape(const Model::Input& input) {
+  std::string text;
+  for (int axis = 0; axis < input.shape->rank(); ++axis) {
+    const bool named = axis < std::ssize(input.dim_names) && !input.dim_names[axis].empty();
+    const int64_t dim = (*input.shape)[axis];
+    text += Text(axis > 0 ? ", " : "", dim >= 0 ? Text(dim) : named ? input.dim_names[axis] : "?");
+  }
+  return "[" + text + "]";
+}
+
+absl::Status CheckFeed(const Model::Input& input, const Tensor& feed,
+                       std::map<std::string_view, int64_t>& named_dims) {
+  if (feed.dtype() != input.dtype) {
+    return Invalid("the input '", input.name, "' has the type ", input.dtype, ", but was given ",
+                   feed.dtype());
+  }
+  if (!input.shape) return absl::OkStatus();
+  const auto fits = [](int64_t declared, int64_t given) {
+    return declared < 0 || declared == given;
+  };
+  if (!std::ranges::equal(*input.shape, feed.shape(), fits)) {
+    return Invalid("the input '", input.name, "' has the shape ", DescribeShape(input),
+                   ", but was given ", feed.shape());
+  }
+  for (size_t axis = 0; axis < std::min(input.dim_names.size(), feed.shape().size()); ++axis) {
+    const std::string& name = input.dim_names[axis];
+    if (name.empty()) continue;
+    const int64_t size = named_dims.emplace(name, feed.shape()[axis]).first->second;
+    if (size != feed.shape()[axis]) {
+      return Invalid("the input '", input.name, "' has the shape ", DescribeShape(input),
+                     " and was given ", feed.shape(), ", but '", name, "' is ", size, " elsewhere");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckOutputBuffers(const Program& program, const std::vector<Tensor>& buffers,
+                                const Feeds& feeds) {
+  if (buffers.empty()) return absl::OkStatus();
+  if (buffers.size() != program.outputs.size()) {
+    return Invalid("the model has ", program.outputs.size(), " outputs, but was given ",
+                   buffers.size(), " buffers");
+  }
+  std::vector<std::pair<const Tensor*, const std::string*>> by_address;
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    if (!buffers[i]) continue;
+    const Value& output = program.graph.values[program.outputs[i].value];
+    if (output.type)
+      ALIQUOT_RETURN_IF_ERROR(CheckOutputBuffer(buffers[i], *output.type, output.name));
+    if (buffers[i].bytes() > 0) by_address.emplace_back(&buffers[i], &output.name);
+    for (const auto& [name, feed] : feeds) {
+      if (buffers[i].Overlaps(feed)) {
+        return Invalid("the buffer of the output '", output.name, "' overlaps the input '", name,
+                       "'");
+      }
+    }
+  }
+  std::ranges::sort(by_address, {}, [](const auto& entry) { return entry.first->raw(); });
+  const auto clash = std::ranges::adjacent_find(
+      by_address, [](const auto& a, const auto& b) { return a.first->Overlaps(*b.first); });
+  if (clash == by_address.end()) return absl::OkStatus();
+  return Invalid("the buffers of the outputs '", *clash[0].second, "' and '", *clash[1].second,
+                 "' overlap");
+}
+
+absl::StatusOr<std::shared_ptr<const Program>> Specialize(const ModelState& model,
+                                                          const std::vector<Shape>& shapes) {
+  const ThreadCount threads(model.options.threads);
+  Graph graph = model.graph;
+  for (size_t i = 0; i < shapes.size(); ++i) {
+    if (!model.input_is_read[i]) continue;
+    const GraphInput& input = graph.inputs[i];
+    ALIQUOT_RETURN_IF_ERROR(Annotate(ByteSize(input.dtype, shapes[i]).status(), "the input '",
+                                     model.inputs[i].name, "'"));
+    graph.values[input.value].type = TensorType{input.dtype, shapes[i]};
+  }
+  ALIQUOT_RETURN_IF_ERROR(Settle(graph, model.options.threads));
+  for (const Phase phase : {Phase::kFuse, Phase::kLayout, Phase::kCut}) {
+    ALIQUOT_RETURN_IF_ERROR(RunPhase(phase, graph, model.options));
+  }
+  return Compile(std::move(graph), model.options);
+}
+
+absl::Status Load(ModelState& model) {
+  const ThreadCount threads(model.options.threads);
+  Graph& graph = model.graph;
+  if (graph.outputs.empty()) return Invalid("the graph has no outputs");
+  ALIQUOT_RETURN_IF_ERROR(SortAndPrune(graph));
+  for (const ValueId output : graph.outputs)
+    model.output_names.push_back(graph.values[output].name);
+  for (Value& value : graph.values) {
+    value.type.reset();
+    if (value.constant) value.type = TensorType{value.constant.dtype(), value.constant.shape()};
+  }
+  ALIQUOT_RETURN_IF_ERROR(RunPhase(Phase::kLower, graph, model.options));
+  ALIQUOT_RETURN_IF_ERROR(RunPhase(Phase::kSimplify, graph, model.options));
+
+  const GraphIndex index(graph);
+  std::set<std::string_view> names;
+  std::vector<Shape> fixed_shapes;
+  for (const GraphInput& input : graph.inputs) {
+    const std::string& name = graph.values[input.value].name;
+    if (!names.insert(name).second) return Invalid("two inputs have the name '", name, "'");
+    const bool read = !index.readers(input.value).empty() || index.is_output(input.value);
+    model.input_is_read.push_back(read);
+    model.inputs.push_back(
+        {name, input.dtype, input.shape, input.dim_names, read && !input.fallback});
+    if (!read) {
+      fixed_shapes.emplace_back();
+    } else if (input.shape && std::ranges::count(*input.shape, kAnyDim) == 0) {
+      fixed_shapes.push_back(*input.shape);
+    }
+  }
+  // With fixed shapes, whatever is wrong with the graph can be said now.
+  if (fixed_shapes.size() < graph.inputs.size()) return absl::OkStatus();
+  const absl::Status status = model.ProgramFor(std::move(fixed_shapes)).status();
+  return absl::IsResourceExhausted(status) ? absl::OkStatus() : status;
+}
+
+std::vector<Shape> ShapesOf(const std::vector<const Tensor*>& feeds) {
+  std::vector<Shape> shapes;
+  shapes.reserve(feeds.size());
+  for (const Tensor* feed : feeds) shapes.push_back(feed != nullptr ? feed->shape() : Shape());
+  return shapes;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<const Tensor*>> ModelState::MatchFeeds(const Feeds& feeds) const {
+  std::vector<const Tensor*> matched(inputs.size());
+  std::map<std::string_view, int64_t> named_dims;
+  size_t known = 0;
+  absl::Status missing;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const auto given = feeds.find(inputs[i].name);
+    known += given != feeds.end() ? 1 : 0;
+    const Tensor& feed = given != feeds.end() ? given->second : graph.inputs[i].fallback;
+    if (feed) {
+      ALIQUOT_RETURN_IF_ERROR(CheckFeed(inputs[i], feed, named_dims));
+      if (input_is_read[i]) matched[i] = &feed;
+    } else if (input_is_read[i]) {
+      missing.Update(Invalid("the input '", inputs[i].name, "' was not given"));
+    }
+  }
+  if (known < feeds.size()) {
+    for (const auto& [name, feed] : feeds) {
+      if (std::ranges::count(inputs, name, &Model::Input::name) == 0) {
+        return Invalid("the model has no input '", name, "'");
+      }
+    }
+  }
+  if (!missing.ok()) return missing;
+  return matched;
+}
+
+absl::StatusOr<std::shared_ptr<const Program>> ModelState::ProgramFor(const Feeds& feeds) {
+  ALIQUOT_ASSIGN_OR_RETURN(const std::vector<const Tensor*> matched, MatchFeeds(feeds));
+  return ProgramFor(ShapesOf(matched));
+}
+
+absl::StatusOr<std::shared_ptr<const Program>> ModelState::ProgramFor(std::vector<Shape> shapes) {
+  std::shared_ptr<CachedProgram> entry;
+  {
+    const std::lock_guard lock(mutex);
+    const auto found =
+        std::ranges::find_if(programs, [&](const auto& each) { return each->shapes == shapes; });
+    if (found != programs.end()) {
+      programs.splice(programs.begin(), programs, found);
+    } else {
+      programs.push_front(std::make_shared<CachedProgram>());
+      programs.front()->shapes = std::move(shapes);
+      if (std::ssize(programs) > options.max_cached_plans) programs.pop_back();
+    }
+    entry = programs.front();
+  }
+  // Outside the lock, so that steps with other shapes go on meanwhile.
+  std::call_once(entry->compiled, [&] {
+    entry->program = Catching([&] { return Specialize(*this, entry->shapes); });
+  });
+  if (!entry->program.ok()) {
+    const std::lock_guard lock(mutex);
+    programs.remove(entry);
+  }
+  return entry->program;
+}
+
+absl::StatusOr<StoragePin> ModelState::TakeArena(size_t bytes) {
+  if (bytes == 0) return StoragePin();
+  {
+    const std::lock_guard lock(mutex);
+    if (!idle_arenas.empty()) {
+      StoragePin arena = std::move(idle_arenas.back());
+      idle_arenas.pop_back();
+      if (arena->bytes() >= bytes) return arena;
+    }
+  }
+  absl::StatusOr<StoragePin> arena = Storage::Allocate(bytes, *options.allocator);
+  if (!arena.ok()) return Annotate(arena.status(), "the arena");
+  return arena;
+}
+
+absl::StatusOr<StepResult> ModelState::Run(const Program& program, const Feeds& feeds,
+                                           const RunOptions& run) {
+  ALIQUOT_ASSIGN_OR_RETURN(const std::vector<const Tensor*> matched, MatchFeeds(feeds));
+  ALIQUOT_RETURN_IF_ERROR(CheckOutputBuffers(program, run.outputs, feeds));
+  ALIQUOT_ASSIGN_OR_RETURN(StoragePin arena, TakeArena(program.arena_bytes));
+  const ThreadCount threads(options.threads);
+  const int64_t id = next_step++;
+  absl::StatusOr<StepResult> result =
+      Step::Run(program, options, matched, run, {id, arena, &scopes});
+  if (arena) {
+    const std::lock_guard lock(mutex);
+    idle_arenas.push_back(std::move(arena));
+  }
+  return result;
+}
+
+}  // namespace internal
+
+absl::StatusOr<Model> Model::Create(Graph graph, ModelOptions options) {
+  if (options.threads < 1 || options.threads > internal::kMaxThreads) {
+    return Invalid("the number of threads is ", options.threads, ", not from 1 to ",
+                   internal::kMaxThreads);
+  }
+  if (options.allocator == nullptr) return Invalid("the allocator is null");
+  if (options.max_cached_plans < 1) return Invalid("max_cached_plans must be at least 1");
+  auto state = std::make_unique<internal::ModelState>();
+  state->options = std::move(options);
+  state->graph = std::move(graph);
+  ALIQUOT_RETURN_IF_ERROR(internal::Catching([&] { return internal::Load(*state); }));
+  return Model(std::move(state));
+}
+
+Model::Model(std::unique_ptr<internal::ModelState> state) : state_(std::move(state)) {}
+Model::Model(Model&&) noexcept = default;
+Model& Model::operator=(Model&&) noexcept = default;
+Model::~Model() = default;
+
+const std::vector<Model::Input>& Model::inputs() const { return state_->inputs; }
+const std::vector<std::string>& Model::output_names() const { return state_->output_names; }
+
+absl::StatusOr<StepResult> Model::Run(const Feeds& feeds, const RunOptions& options) const {
+  ALIQUOT_ASSIGN_OR_RETURN(const auto program, state_->ProgramFor(feeds));
+  return state_->Run(*program, feeds, options);
+}
+
+size_t Model::Trim() const {
+  const std::lock_guard lock(state_->mutex);
+  size_t bytes = 0;
+  for (const internal::StoragePin& arena : state_->idle_arenas) bytes += arena->bytes();
+  state_->idle_arenas.clear();
+  state_->options.allocator->Trim();
+  return bytes;
+}
+
+}  // namespace aliquot

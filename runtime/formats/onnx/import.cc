@@ -1,0 +1,247 @@
+#include "aliquot/runtime/onnx/import.h"
+
+#include <set>
+#include <unordered_map>
+
+#include "aliquot/runtime/kernel.h"
+#include "runtime/formats/onnx/proto_file.h"
+#include "runtime/formats/onnx/upgrade.h"
+
+namespace aliquot {
+namespace {
+
+using internal::ProtoFile;
+using onnx::AttributeProto;
+
+// Before this version of the format, every initializer had to be listed as an input.
+constexpr int kIrWithDefaults = 4;
+// An initializer larger than this is a weight, even if it is listed as an input.
+constexpr size_t kMaxDefaultBytes = 4096;
+
+bool IsOnnxDomain(const std::string& domain) { return domain.empty() || domain == "ai.onnx"; }
+
+std::string OpName(const onnx::NodeProto& node) {
+  return IsOnnxDomain(node.domain()) ? node.op_type() : node.domain() + "." + node.op_type();
+}
+
+// The value of a Constant node, from its one attribute.
+absl::StatusOr<Tensor> ConstantValue(const Node& node) {
+  if (!node.inputs.empty() || node.outputs.size() != 1 ||
+      node.attributes.end() - node.attributes.begin() != 1) {
+    return Invalid("it needs no input, one output and one attribute");
+  }
+  const auto& [name, value] = *node.attributes.begin();
+  if (const auto* tensor = std::get_if<Tensor>(&value); tensor && name == "value") return *tensor;
+  if (const auto* one = std::get_if<float>(&value); one && name == "value_float") {
+    return Tensor::FromValues<float>({}, {*one});
+  }
+  if (const auto* one = std::get_if<int64_t>(&value); one && name == "value_int") {
+    return Tensor::FromValues<int64_t>({}, {*one});
+  }
+  if (const auto* list = std::get_if<Floats>(&value); list && name == "value_floats") {
+    return Tensor::FromValues({std::ssize(*list)}, *list);
+  }
+  if (const auto* list = std::get_if<Ints>(&value); list && name == "value_ints") {
+    return Tensor::FromValues({std::ssize(*list)}, *list);
+  }
+  return Unsupported("the attribute '", name, "' is not supported");
+}
+
+class Importer {
+ public:
+  Importer(ProtoFile& file, const onnx::ModelProto& model) : file_(file), model_(model) {}
+
+  absl::StatusOr<Graph> Import() && {
+    const onnx::GraphProto& source = model_.graph();
+    if (!model_.has_graph()) return Invalid("it is not an ONNX model, or it is truncated");
+    ALIQUOT_RETURN_IF_ERROR(ReadOpset());
+    if (source.sparse_initializer_size() > 0) {
+      return Unsupported("sparse initializers are not supported");
+    }
+    for (const onnx::TensorProto& tensor : source.initializer()) {
+      ALIQUOT_RETURN_IF_ERROR(Annotate(Define(Id(tensor.name()), file_.Load(tensor)),
+                                       "initializer '", tensor.name(), "'"));
+    }
+    const bool has_defaults = InputsHaveDefaults();
+    for (const onnx::ValueInfoProto& input : source.input()) {
+      if (!has_defaults && IsConstant(input.name())) continue;
+      ALIQUOT_RETURN_IF_ERROR(Annotate(AddInput(input), "input '", input.name(), "'"));
+    }
+    for (const onnx::NodeProto& node : source.node()) {
+      const std::string& name =
+          node.name().empty() && node.output_size() > 0 ? node.output(0) : node.name();
+      if (const absl::Status status = AddNode(node, name); !status.ok()) {
+        return Annotate(status, "node '", name, "' (", OpName(node), ")");
+      }
+    }
+    for (const onnx::ValueInfoProto& output : source.output()) {
+      if (output.name().empty()) return Invalid("an output has no name");
+      graph_.outputs.push_back(Id(output.name()));
+    }
+    return std::move(graph_);
+  }
+
+ private:
+  absl::Status ReadOpset() {
+    if (model_.opset_import_size() == 0) return Invalid("it names no opset, or it is truncated");
+    for (const onnx::OperatorSetIdProto& opset : model_.opset_import()) {
+      if (!IsOnnxDomain(opset.domain())) continue;
+      if (opset.version() < 1 || opset.version() > internal::kNewestOpset) {
+        return Unsupported("opset ", opset.version(), " is not supported: the newest is ",
+                           internal::kNewestOpset);
+      }
+      opset_ = static_cast<int>(opset.version());
+    }
+    return absl::OkStatus();
+  }
+
+  ValueId Id(const std::string& name) {
+    if (name.empty()) return kNoValue;
+    const auto [entry, is_new] = ids_.try_emplace(name);
+    if (is_new) entry->second = graph_.AddValue(name);
+    return entry->second;
+  }
+
+  bool IsConstant(const std::string& name) {
+    const ValueId id = Id(name);
+    return id != kNoValue && graph_.values[id].constant;
+  }
+
+  absl::Status Define(ValueId id, absl::StatusOr<Tensor> tensor) {
+    ALIQUOT_RETURN_IF_ERROR(tensor.status());
+    if (id == kNoValue) return Invalid("its value has no name");
+    Value& value = graph_.values[id];
+    if (value.constant) return Invalid("'", value.name, "' is defined twice");
+    value.type = TensorType{tensor->dtype(), tensor->shape()};
+    value.constant = *std::move(tensor);
+    return absl::OkStatus();
+  }
+
+  // An initializer that is also an input is that input's default. Some exporters list every weight
+  // that way, though, and weights have to be constants to be folded and packed.
+  bool InputsHaveDefaults() {
+    const auto is_weight = [&](const onnx::ValueInfoProto& input) {
+      return IsConstant(input.name()) &&
+             graph_.values[Id(input.name())].constant.bytes() > kMaxDefaultBytes;
+    };
+    return model_.ir_version() >= kIrWithDefaults &&
+           std::ranges::none_of(model_.graph().input(), is_weight);
+  }
+
+  absl::Status AddInput(const onnx::ValueInfoProto& proto) {
+    if (proto.name().empty()) return Invalid("it has no name");
+    if (!proto.type().has_tensor_type()) return Unsupported("only dense tensors are supported");
+    const onnx::TypeProto::Tensor& type = proto.type().tensor_type();
+    GraphInput input{.value = Id(proto.name())};
+    ALIQUOT_ASSIGN_OR_RETURN(input.dtype, internal::DTypeFromOnnx(type.elem_type()));
+    if (type.has_shape()) input.shape.emplace();
+    for (const onnx::TensorShapeProto::Dimension& dim : type.shape().dim()) {
+      const bool fixed = dim.has_dim_value() && dim.dim_value() >= 0;
+      input.shape->push_back(fixed ? dim.dim_value() : kAnyDim);
+      // Some exporters call every free dimension "?", which does not make them equal.
+      input.dim_names.push_back(dim.dim_param() == "?" ? "" : dim.dim_param());
+    }
+    input.fallback = std::move(graph_.values[input.value].constant);
+    graph_.values[input.value].type.reset();
+    graph_.inputs.push_back(std::move(input));
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Attribute> Convert(const AttributeProto& proto) {
+    switch (proto.type()) {
+      case AttributeProto::INT:
+        return Attribute(proto.i());
+      case AttributeProto::FLOAT:
+        return Attribute(proto.f());
+      case AttributeProto::STRING:
+        return Attribute(proto.s());
+      case AttributeProto::INTS:
+        return Attribute(Ints(proto.ints().begin(), proto.ints().end()));
+      case AttributeProto::FLOATS:
+        return Attribute(Floats(proto.floats().begin(), proto.floats().end()));
+      case AttributeProto::TENSOR: {
+        ALIQUOT_ASSIGN_OR_RETURN(Tensor tensor, file_.Load(proto.t()));
+        return Attribute(std::move(tensor));
+      }
+      default:
+        return Unsupported("the type ", AttributeProto::AttributeType_Name(proto.type()),
+                           " is not supported");
+    }
+  }
+
+  absl::Status AddNode(const onnx::NodeProto& proto, const std::string& name) {
+    Node node{.op = OpName(proto), .name = name};
+    for (const std::string& input : proto.input()) node.inputs.push_back(Id(input));
+    for (const std::string& output : proto.output()) node.outputs.push_back(Id(output));
+    while (!node.inputs.empty() && node.inputs.back() == kNoValue) node.inputs.pop_back();
+    for (const AttributeProto& attribute : proto.attribute()) {
+      const std::string& key = attribute.name();
+      // The runtime takes a leading underscore to mark a note of its own, and would pass over it.
+      if (key.starts_with('_')) return Unsupported("the attribute '", key, "' is not supported");
+      if (node.attributes.Find(key) != nullptr) {
+        return Invalid("the attribute '", key, "' is given twice");
+      }
+      absl::StatusOr<Attribute> value = Convert(attribute);
+      if (!value.ok()) return Annotate(value.status(), "attribute '", key, "'");
+      node.attributes.Set(key, *std::move(value));
+    }
+    if (node.op == "Constant") {
+      ALIQUOT_ASSIGN_OR_RETURN(Tensor value, ConstantValue(node));
+      return Define(node.outputs[0], std::move(value));
+    }
+    if (!IsOnnxDomain(proto.domain())) {
+      graph_.nodes.push_back(std::move(node));
+      return absl::OkStatus();
+    }
+    if (opset_ == 0) return Invalid("the model names no opset for ONNX's own ops");
+    return internal::AddUpgraded(graph_, std::move(node), opset_);
+  }
+
+  ProtoFile& file_;
+  const onnx::ModelProto& model_;
+  int opset_ = 0;
+  Graph graph_;
+  std::unordered_map<std::string, ValueId> ids_;
+};
+
+// A refusal here comes before the runtime can list the missing ops, so it lists them too.
+absl::Status WithMissingOps(const absl::Status& refusal, const onnx::GraphProto& graph) {
+  std::set<std::string> missing;
+  for (const onnx::NodeProto& node : graph.node()) {
+    const std::string op = OpName(node);
+    if (op != "Constant" && op != "Upsample" && FindOp(op) == nullptr) missing.insert(op);
+  }
+  std::string list;
+  for (const std::string& op : missing) list += (list.empty() ? "" : ", ") + op;
+  return list.empty() ? refusal : Unsupported("unsupported ops: ", list, "; ", refusal.message());
+}
+
+absl::StatusOr<Graph> ReadModel(const std::string& path) {
+  ALIQUOT_ASSIGN_OR_RETURN(ProtoFile file, ProtoFile::Open(path));
+  onnx::ModelProto model;
+  ALIQUOT_RETURN_IF_ERROR(file.Parse(model));
+  absl::StatusOr<Graph> graph = Importer(file, model).Import();
+  if (absl::IsUnimplemented(graph.status())) return WithMissingOps(graph.status(), model.graph());
+  return graph;
+}
+
+absl::StatusOr<Tensor> ReadTensor(const std::string& path) {
+  ALIQUOT_ASSIGN_OR_RETURN(ProtoFile file, ProtoFile::Open(path));
+  onnx::TensorProto tensor;
+  ALIQUOT_RETURN_IF_ERROR(file.Parse(tensor));
+  return file.Load(tensor);
+}
+
+}  // namespace
+
+absl::StatusOr<Graph> ImportOnnx(const std::string& path) {
+  absl::StatusOr<Graph> graph = ReadModel(path);
+  return graph.ok() ? std::move(graph) : Annotate(graph.status(), path);
+}
+
+absl::StatusOr<Tensor> ReadOnnxTensor(const std::string& path) {
+  absl::StatusOr<Tensor> tensor = ReadTensor(path);
+  return tensor.ok() ? std::move(tensor) : Annotate(tensor.status(), path);
+}
+
+}  // namespace aliquot

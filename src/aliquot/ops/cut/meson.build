@@ -1,1 +1,0 @@
-runtime_sources += files('apply.cc', 'choose.cc', 'rules.cc')

@@ -1,5 +1,0 @@
-runtime_sources += files(
-  'accumulate.cc', 'arrays.cc', 'coalesce.cc', 'coefficientwise.cc', 'cross_entropy.cc',
-  'decompositions.cc', 'depthwise_gradients.cc', 'linear_algebra.cc', 'per_channel.cc',
-  'pooling_gradients.cc', 'pooling_sequence.cc', 'scope_ops.cc', 'windows.cc',
-)

@@ -1,3 +1,0 @@
-#include "aliquot/tools/command.h"
-
-int main(int argc, char** argv) { return aliquot::tools::Dispatch(argc, argv); }

@@ -1,1 +1,0 @@
-gtests += {'plan': {'sources': files('planner_test.cc'), 'dependencies': core_dep}}

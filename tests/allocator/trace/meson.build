@@ -1,1 +1,0 @@
-gtests += {'recorder': {'sources': files('recorder_test.cc'), 'dependencies': core_dep}}

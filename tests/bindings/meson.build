@@ -1,1 +1,0 @@
-gtests += {'c_api': {'sources': files('c_api_test.cc'), 'dependencies': c_api_dep}}

@@ -1,6 +1,0 @@
-gtests += {
-  'training': {
-    'sources': files('in_place_test.cc', 'scopes_test.cc'),
-    'dependencies': collective_dep,
-  },
-}

@@ -1,2 +1,0 @@
-gtests += {'onnx': {'sources': files('conformance_test.cc', 'import_test.cc'),
-                    'dependencies': runtime_dep}}

@@ -1,0 +1,44 @@
+command_sources = files(
+  'check/check_command.cc',
+  'command.cc',
+  'demo.cc',
+  'dispatch.cc',
+  'explanation.cc',
+  'model_options.cc',
+  'plan/csv.cc',
+  'plan/drawing.cc',
+  'plan/lifetimes.cc',
+  'plan/plan_command.cc',
+  'run.cc',
+  'session.cc',
+  'trace/arena_estimate.cc',
+  'trace/growth.cc',
+  'trace/lifetimes.cc',
+  'trace/perfetto.cc',
+  'trace/pprof.cc',
+  'trace/profile.cc',
+  'trace/replay.cc',
+  'trace/report.cc',
+  'trace/snapshot.cc',
+  'trace/summary.cc',
+  'trace/trace_command.cc',
+)
+fs = import('fs')
+command_sources += configure_file(
+  input: 'trace/report_page.cc.in', output: 'report_page.cc',
+  configuration: {'HTML': fs.read('trace/report.html'), 'SCRIPT': fs.read('trace/report.js')},
+)
+command_deps = [
+  runtime_dep, collective_dep, safety_dep, jemalloc_dep,
+  dependency('CLI11', include_type: 'system'),
+  dependency('nlohmann_json', include_type: 'system'),
+  cpp.find_library('csv', has_headers: 'csv.h'),
+]
+
+# With whole dependencies, this archive would take in the runtime's objects too.
+command_headers = []
+foreach dependency : command_deps
+  command_headers += dependency.partial_dependency(compile_args: true, includes: true)
+endforeach
+command_lib = static_library('aliquot-command-static', command_sources, cpp_pch: precompiled,
+                             dependencies: command_headers)

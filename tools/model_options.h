@@ -1,0 +1,58 @@
+// The options that `run`, `explain` and `check` share, and the loading that they ask for.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include <absl/functional/function_ref.h>
+
+#include "aliquot/runtime/model.h"
+#include "tools/command.h"
+
+namespace aliquot::tools {
+
+struct ModelFlags {
+  std::string path;
+  std::vector<std::string> inputs;  // NAME=FILE.
+  std::vector<std::string> dims;    // NAME=N.
+  std::vector<std::string> fetches;
+  std::string output_dir;
+  std::string trace;
+  int repeat = 1;
+  uint64_t seed = 0;
+  bool json = false;
+  bool shared_window = true;
+  ModelOptions options;
+};
+
+// `flags` must outlive the parsing.
+void AddModelFlags(CLI::App& command, ModelFlags& flags);
+
+bool IsGraphDef(const std::string& path);
+
+// The imported graph, with the fetches as its outputs.
+absl::StatusOr<Graph> LoadGraph(const ModelFlags& flags);
+
+// A loaded model with its feeds, in this rank of the job.
+struct Session {
+  // Runs the steps that the flags ask for, and writes the trace and the last outputs. `watcher`, if
+  // not null, gets the events of the last step.
+  absl::StatusOr<StepStats> RunSteps(EventSink* watcher = nullptr);
+
+  const ModelFlags& flags;
+  int rank;  // Only rank 0 prints.
+  int ranks;
+  Model model;
+  Feeds feeds;
+  std::vector<std::string> random_inputs;
+  double load_ms = 0;
+  std::vector<double> step_ms;
+  std::vector<Tensor> outputs;
+};
+
+// Joins the MPI job if there is one, loads, and calls `use`. An error on any rank ends all.
+absl::StatusOr<Answer> WithSession(const ModelFlags& flags,
+                                   absl::FunctionRef<absl::StatusOr<Answer>(Session&)> use);
+
+}  // namespace aliquot::tools
