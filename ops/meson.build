@@ -1,4 +1,5 @@
 runtime_sources += files(
+  'builtin.cc',
   'dnn/blocked.cc',
   'dnn/convolution.cc',
   'dnn/matmul.cc',
@@ -17,6 +18,7 @@ runtime_sources += files(
   'passes/layout.cc',
   'passes/packing.cc',
   'scope/scope_ops.cc',
+  'support/cuts.cc',
   'support/rewriter.cc',
   'support/strided.cc',
   'support/support.cc',
@@ -60,7 +62,7 @@ simd_sources = files(
 simd_lib = static_library('aliquot-simd-static', simd_sources,
                           dependencies: [core_dep, runtime_deps], override_options: ['unity=off'])
 
-# Ops register themselves, so every object is linked.
+# Nothing calls builtin.cc, which registers the ops, so every object is linked.
 runtime_lib = static_library('aliquot-runtime-static', runtime_sources, link_with: simd_lib,
                              cpp_pch: precompiled, dependencies: [core_dep, runtime_deps])
 runtime_dep = declare_dependency(link_whole: runtime_lib, dependencies: [core_dep, runtime_deps])

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "ops/dnn/onednn.h"
+#include "ops/support/cuts.h"
 #include "ops/support/strided.h"
 #include "ops/support/support.h"
 
@@ -135,16 +136,58 @@ absl::StatusOr<Kernel> PreparePixelShuffle(PrepareContext& node) {
   };
 }
 
-const bool kTo = RegisterOp(
-    {.name = "_ToBlocked", .attributes = {{"channels", 0}}, .prepare = PrepareToBlocked});
-const bool kFrom = RegisterOp(
-    {.name = "_FromBlocked", .attributes = {{"channels", 0}}, .prepare = PrepareFromBlocked});
-const bool kGather = RegisterOp({.name = "_GatherChannels",
-                                 .inputs = {1, kUnbounded},
-                                 .attributes = {{"sources", Ints()}, {"channels", Ints()}},
-                                 .prepare = PrepareGatherChannels});
-const bool kShuffle = RegisterOp(
-    {.name = "_PixelShuffle", .attributes = {{"factors", Ints()}}, .prepare = PreparePixelShuffle});
+// Zeroes the lanes that hold no channel. The second input has the channels of each block.
+absl::StatusOr<Kernel> PrepareClearPadding(PrepareContext& node) {
+  ALIQUOT_RETURN_IF_ERROR(CheckBlocked(node.input(0)));
+  const Shape& x = node.input(0).shape;
+  ALIQUOT_ASSIGN_OR_RETURN(Ints lanes, RequireInts(node, 1));
+  const auto fits = [&](int64_t count) { return count >= 0 && count <= x[4]; };
+  if (std::ssize(lanes) != x[1] || !std::ranges::all_of(lanes, fits)) {
+    return Invalid("the channels do not fit the blocks of ", x);
+  }
+  node.SetOutput(0, DType::kFloat32, x);
+  return [x, lanes = std::move(lanes)](KernelContext& context) -> absl::Status {
+    ALIQUOT_ASSIGN_OR_RETURN(Tensor * output, context.ForwardInputOrAllocateOutput(0));
+    const float* source = context.input(0).data<float>();
+    float* y = output->data<float>();
+    if (y != source) std::copy_n(source, output->elements(), y);
+    const int64_t block = x[4], plane_size = x.elements(2, 5);
+    for (int64_t plane = 0; plane < x[0] * x[1]; ++plane, y += plane_size) {
+      for (int64_t lane = lanes[plane % x[1]]; lane < block; ++lane) {
+        for (int64_t at = lane; at < plane_size; at += block) y[at] = 0;
+      }
+    }
+    return absl::OkStatus();
+  };
+}
 
 }  // namespace
+
+void RegisterBlockedOps() {
+  RegisterOp({.name = "_ToBlocked",
+              .attributes = {{"channels", 0}},
+              .prepare = PrepareToBlocked,
+              .cut = CutBySamples});
+  RegisterOp({.name = "_FromBlocked",
+              .attributes = {{"channels", 0}},
+              .prepare = PrepareFromBlocked,
+              .cut = CutBySamples});
+  RegisterOp({.name = "_GatherChannels",
+              .inputs = {1, kUnbounded},
+              .attributes = {{"sources", Ints()}, {"channels", Ints()}},
+              .prepare = PrepareGatherChannels,
+              .cut = [](CutContext& at) { return at.axis == 0 && CutAllInputs(at); }});
+  RegisterOp({.name = "_ClearPadding",
+              .inputs = {2},
+              .forwards = {{0, 0}},
+              .prepare = PrepareClearPadding,
+              .cut = [](CutContext& at) {
+                return CutByPlanes(at) && (at.axis == 0 || at.CutInput(1, 0));
+              }});
+  RegisterOp({.name = "_PixelShuffle",
+              .attributes = {{"factors", Ints()}},
+              .prepare = PreparePixelShuffle,
+              .cut = CutByPlanes});
+}
+
 }  // namespace aliquot::ops::dnn

@@ -1,6 +1,7 @@
 // Conv and ConvTranspose on plain tensors, and _Conv, which packing.cc makes of most of them.
 #include "ops/dnn/onednn.h"
 #include "ops/elementwise/activation.h"
+#include "ops/support/cuts.h"
 #include "ops/support/support.h"
 
 namespace aliquot::ops::dnn {
@@ -74,23 +75,36 @@ absl::StatusOr<Kernel> PrepareBlocked(PrepareContext& node) {
   return PreparePrimitive(node, std::move(problem), output);
 }
 
-const bool kConv = RegisterOp(
-    {.name = "Conv",
-     .inputs = {2, 3},
-     .attributes = WithWindowAttributes({{"group", 1}}),
-     .prepare = [](PrepareContext& node) { return PreparePlain(node, Form::kPlainConv); }});
-const bool kConvTranspose = RegisterOp(
-    {.name = "ConvTranspose",
-     .inputs = {2, 3},
-     .attributes =
-         WithWindowAttributes({{"group", 1}, {"output_padding", Ints()}, {"output_shape", Ints()}}),
-     .prepare = [](PrepareContext& node) { return PreparePlain(node, Form::kTransposedConv); }});
-const bool kBlockedConvolution =
-    RegisterOp({.name = "_Conv",
-                .inputs = {2, 4},
-                .attributes = WithActivationAttributes(WithWindowAttributes({{"group", 1}})),
-                .forwards = {{3, 0}},
-                .prepare = PrepareBlocked});
+// By samples, or else by blocks of output channels.
+bool CutBlocked(CutContext& at) {
+  if (at.axis == 0) return at.CutInput(0, 0) && at.CutInput(3, 0);
+  const bool depthwise = at.input(1).rank() == 4;
+  return at.axis == 1 && at.node.attributes.Get<int64_t>("group") == 1 &&
+         at.CutInput(0, depthwise ? 1 : kWhole) && at.CutInput(1, 0) && at.CutInput(2, 0) &&
+         at.CutInput(3, 1);
+}
 
 }  // namespace
+
+void RegisterConvolutions() {
+  RegisterOp({.name = "Conv",
+              .inputs = {2, 3},
+              .attributes = WithWindowAttributes({{"group", 1}}),
+              .prepare = [](PrepareContext& node) { return PreparePlain(node, Form::kPlainConv); },
+              .cut = CutBySamples});
+  RegisterOp(
+      {.name = "ConvTranspose",
+       .inputs = {2, 3},
+       .attributes = WithWindowAttributes(
+           {{"group", 1}, {"output_padding", Ints()}, {"output_shape", Ints()}}),
+       .prepare = [](PrepareContext& node) { return PreparePlain(node, Form::kTransposedConv); },
+       .cut = CutBySamples});
+  RegisterOp({.name = "_Conv",
+              .inputs = {2, 4},
+              .attributes = WithActivationAttributes(WithWindowAttributes({{"group", 1}})),
+              .forwards = {{3, 0}},
+              .prepare = PrepareBlocked,
+              .cut = CutBlocked});
+}
+
 }  // namespace aliquot::ops::dnn

@@ -3,6 +3,7 @@
 
 #include "ops/dnn/onednn.h"
 #include "ops/elementwise/activation.h"
+#include "ops/support/cuts.h"
 #include "ops/support/rewriter.h"
 #include "ops/support/strided.h"
 #include "ops/support/support.h"
@@ -109,6 +110,22 @@ absl::StatusOr<Kernel> PrepareLinear(PrepareContext& node) {
       node, {.form = Form::kPackedProduct, .inputs = k, .outputs = n, .size = {m}}, shape);
 }
 
+bool CutMatMul(CutContext& at) {
+  const Shape& output = at.output();
+  if (at.input(0).rank() < 2 || at.input(1).rank() < 2 || at.axis == output.rank() - 1)
+    return false;
+  if (at.axis < output.rank() - 2) CutUnlessBroadcast(at, 1);
+  if (at.input_axes[1] == kWhole) at.weighted_rows = output.elements() / output.back();
+  return CutUnlessBroadcast(at, 0);
+}
+
+bool CutLinear(CutContext& at) {
+  at.weighted_rows = at.output().elements() / at.output().back();
+  return at.axis < at.output().rank() - 1 && at.CutInput(0, at.axis) && at.CutInput(3, at.axis);
+}
+
+}  // namespace
+
 // With constant weights, the Transpose is folded at load, and the Add is fused later.
 void LowerGemm(Rewriter& at) {
   if (at.node().op != "Gemm") return;
@@ -131,14 +148,14 @@ void LowerGemm(Rewriter& at) {
   at.Finish("Add", {at.Add("MatMul", factors, at.node().attributes), scaled(at.input(2), beta)});
 }
 
-const bool kMatMul = RegisterOp({.name = "MatMul", .inputs = {2}, .prepare = PrepareMatMul});
-const bool kLinear =
-    RegisterOp({.name = "_Linear",
-                .inputs = {2, 4},
-                .attributes = WithActivationAttributes({{"inputs", 0}, {"outputs", 0}}),
-                .forwards = {{3, 0}},
-                .prepare = PrepareLinear});
-const bool kGemm = RegisterRewrite("lower-gemm", Phase::kLower, kLastLowering, LowerGemm);
+void RegisterProducts() {
+  RegisterOp({.name = "MatMul", .inputs = {2}, .prepare = PrepareMatMul, .cut = CutMatMul});
+  RegisterOp({.name = "_Linear",
+              .inputs = {2, 4},
+              .attributes = WithActivationAttributes({{"inputs", 0}, {"outputs", 0}}),
+              .forwards = {{3, 0}},
+              .prepare = PrepareLinear,
+              .cut = CutLinear});
+}
 
-}  // namespace
 }  // namespace aliquot::ops::dnn

@@ -4,6 +4,7 @@
 
 #include "ops/dnn/onednn.h"
 #include "ops/elementwise/activation.h"
+#include "ops/support/cuts.h"
 #include "ops/support/rewriter.h"
 #include "ops/support/strided.h"
 #include "ops/support/support.h"
@@ -188,6 +189,13 @@ absl::StatusOr<Kernel> PrepareAffine(PrepareContext& node) {
   });
 }
 
+bool CutAffine(CutContext& at) {
+  return at.output().rank() > 1 && CutByPlanes(at) &&
+         (at.axis == 0 || (CutLeadingAxis(at, 1) && CutLeadingAxis(at, 2)));
+}
+
+}  // namespace
+
 // With constant parameters, all but the last node is folded at load.
 void LowerBatchNormalization(Rewriter& at) {
   Node& node = at.node();
@@ -208,29 +216,27 @@ void LowerBatchNormalization(Rewriter& at) {
   at.Finish("_Affine", {at.input(0), scale, shift}, node.attributes);
 }
 
-bool RegisterNormalizations() {
+void RegisterNormalizations() {
   for (const bool logarithm : {false, true}) {
     RegisterOp({.name = logarithm ? "LogSoftmax" : "Softmax",
                 .attributes = {{"axis", -1}},
                 .forwards = {{0, 0}},
-                .prepare = [=](PrepareContext& node) { return PrepareSoftmax(node, logarithm); }});
+                .prepare = [=](PrepareContext& node) { return PrepareSoftmax(node, logarithm); },
+                .cut = CutBeforeAxis});
   }
   RegisterOp({.name = "LayerNormalization",
               .inputs = {2, 3},
               .outputs = {1, 3},
               .attributes = {{"axis", -1}, {"epsilon", 1e-5f}, {"stash_type", 1}},
               .forwards = {{0, 0}},
-              .prepare = PrepareLayerNormalization});
+              .prepare = PrepareLayerNormalization,
+              .cut = [](CutContext& at) { return CutBeforeAxis(at) && CutCoefficientWise(at); }});
   RegisterOp({.name = "_Affine",
               .inputs = {3},
               .attributes = WithActivationAttributes({}),
               .forwards = {{0, 0}},
-              .prepare = PrepareAffine});
-  return RegisterRewrite("lower-batch-normalization", Phase::kLower, kLastLowering,
-                         LowerBatchNormalization);
+              .prepare = PrepareAffine,
+              .cut = CutAffine});
 }
 
-const bool kNormalizationsRegistered = RegisterNormalizations();
-
-}  // namespace
 }  // namespace aliquot::ops

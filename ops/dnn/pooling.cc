@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 
+#include "ops/support/cuts.h"
 #include "ops/support/simd.h"
 #include "ops/support/support.h"
 #include "ops/support/window.h"
@@ -168,22 +169,24 @@ absl::StatusOr<Kernel> PreparePool(PrepareContext& node, bool average, bool glob
                   [&]<typename T>(T) { return bind(PoolPlain<T, false>); });
 }
 
-bool RegisterPooling() {
-  const auto pool = [](bool average, bool global) {
-    return [=](PrepareContext& node) { return PreparePool(node, average, global); };
+}  // namespace
+
+void RegisterPooling() {
+  const auto add = [](OpDef op, bool average, bool global) {
+    op.prepare = [=](PrepareContext& node) { return PreparePool(node, average, global); };
+    op.takes_blocked = true;
+    op.cut = CutByPlanes;
+    RegisterOp(std::move(op));
   };
-  RegisterOp({.name = "MaxPool",
-              .outputs = {1, 2},
-              .attributes = WithWindowAttributes({{"ceil_mode", 0}, {"storage_order", 0}}),
-              .prepare = pool(false, false)});
-  RegisterOp({.name = "AveragePool",
-              .attributes = WithWindowAttributes({{"ceil_mode", 0}, {"count_include_pad", 0}}),
-              .prepare = pool(true, false)});
-  RegisterOp({.name = "GlobalMaxPool", .prepare = pool(false, true)});
-  return RegisterOp({.name = "GlobalAveragePool", .prepare = pool(true, true)});
+  add({.name = "MaxPool",
+       .outputs = {1, 2},
+       .attributes = WithWindowAttributes({{"ceil_mode", 0}, {"storage_order", 0}})},
+      false, false);
+  add({.name = "AveragePool",
+       .attributes = WithWindowAttributes({{"ceil_mode", 0}, {"count_include_pad", 0}})},
+      true, false);
+  add({.name = "GlobalMaxPool"}, false, true);
+  add({.name = "GlobalAveragePool"}, true, true);
 }
 
-const bool kPoolingRegistered = RegisterPooling();
-
-}  // namespace
 }  // namespace aliquot::ops

@@ -137,7 +137,9 @@ absl::StatusOr<ElementLoop> ClipLoop(const PrepareContext& node) {
   });
 }
 
-bool RegisterActivations() {
+}  // namespace
+
+void RegisterActivations() {
   for (const auto& [name, definition] : Definitions()) {
     RegisterElementwise(
         name, {1}, definition.attributes,
@@ -159,12 +161,7 @@ bool RegisterActivations() {
   RegisterElementwise<1>("Sign", Numbers(), []<typename T>(T x) {
     return x > 0 ? T(1) : x < 0 ? T(-1) : x;
   });
-  return true;
 }
-
-const bool kActivationsRegistered = RegisterActivations();
-
-}  // namespace
 
 std::optional<Activation> ActivationOf(const Graph& graph, const Node& node) {
   if (node.op == "Clip") {

@@ -58,7 +58,7 @@ T Power(T base, Exponent exponent) {
 }
 
 template <typename Function>
-void RegisterArithmetic(std::string name, Arithmetic arithmetic, Function function) {
+void RegisterVectorized(std::string name, Arithmetic arithmetic, Function function) {
   RegisterElementwise(
       std::move(name), {2}, {}, [=](const PrepareContext& node) -> absl::StatusOr<ElementLoop> {
         if (!CheckInputTypes(node, DType::kFloat32).ok()) {
@@ -93,6 +93,8 @@ absl::StatusOr<ElementLoop> WhereLoop(const PrepareContext& node) {
   });
 }
 
+}  // namespace
+
 // Sum, Mean, Max and Min of any number of inputs become chains of ops with two, so that each step
 // can work in place and each input can go as soon as it is used.
 void ChainVariadicOp(Rewriter& at) {
@@ -111,14 +113,14 @@ void ChainVariadicOp(Rewriter& at) {
   at.Finish("Div", {sum, at.AddScalar(static_cast<float>(terms.size()), sum)});
 }
 
-bool RegisterArithmetic() {
-  RegisterArithmetic("Add", Arithmetic::kAdd, Wrapping<std::plus<>>());
-  RegisterArithmetic("Sub", Arithmetic::kSub, Wrapping<std::minus<>>());
-  RegisterArithmetic("Mul", Arithmetic::kMul, Wrapping<std::multiplies<>>());
-  RegisterArithmetic("Div", Arithmetic::kDiv, [](auto a, auto b) { return Divide(a, b); });
-  RegisterArithmetic("Max", Arithmetic::kMax,
+void RegisterArithmetic() {
+  RegisterVectorized("Add", Arithmetic::kAdd, Wrapping<std::plus<>>());
+  RegisterVectorized("Sub", Arithmetic::kSub, Wrapping<std::minus<>>());
+  RegisterVectorized("Mul", Arithmetic::kMul, Wrapping<std::multiplies<>>());
+  RegisterVectorized("Div", Arithmetic::kDiv, [](auto a, auto b) { return Divide(a, b); });
+  RegisterVectorized("Max", Arithmetic::kMax,
                      [](auto a, auto b) { return a > b || std::isnan(a) ? a : b; });
-  RegisterArithmetic("Min", Arithmetic::kMin,
+  RegisterVectorized("Min", Arithmetic::kMin,
                      [](auto a, auto b) { return a < b || std::isnan(a) ? a : b; });
   RegisterElementwise("Pow", {2}, {}, PowLoop);
   RegisterElementwise("Mod", {2}, {{"fmod", 0}}, ModLoop);
@@ -133,10 +135,6 @@ bool RegisterArithmetic() {
   RegisterElementwise<2>("And", Bools(), std::logical_and<>());
   RegisterElementwise<2>("Or", Bools(), std::logical_or<>());
   RegisterElementwise<2>("Xor", Bools(), std::not_equal_to<>());
-  return RegisterRewrite("chain-variadic-ops", Phase::kLower, kLastLowering, ChainVariadicOp);
 }
 
-const bool kArithmeticRegistered = RegisterArithmetic();
-
-}  // namespace
 }  // namespace aliquot::ops

@@ -5,6 +5,7 @@
 #include <Eigen/Core>
 
 #include "ops/elementwise/elementwise.h"
+#include "ops/support/cuts.h"
 
 namespace aliquot::ops {
 namespace {
@@ -83,18 +84,22 @@ absl::StatusOr<Kernel> PrepareCast(PrepareContext& node) {
   return PrepareCastTo(node, static_cast<DType>(to));
 }
 
-// `saturate` and `round_mode` concern 8-bit floats alone, which are refused.
-const bool kCast = RegisterOp({.name = "Cast",
-                               .attributes = {{"to", 0}, {"saturate", 1}, {"round_mode", "up"}},
-                               .required_attributes = {"to"},
-                               .views = Views::kRelabels,
-                               .prepare = PrepareCast});
-const bool kCastLike = RegisterOp(
-    {.name = "CastLike",
-     .inputs = {2},
-     .attributes = {{"saturate", 1}, {"round_mode", "up"}},
-     .views = Views::kRelabels,
-     .prepare = [](PrepareContext& node) { return PrepareCastTo(node, node.input(1).dtype); }});
-
 }  // namespace
+
+// `saturate` and `round_mode` concern 8-bit floats alone, which are refused.
+void RegisterCasts() {
+  RegisterOp({.name = "Cast",
+              .attributes = {{"to", 0}, {"saturate", 1}, {"round_mode", "up"}},
+              .required_attributes = {"to"},
+              .views = Views::kRelabels,
+              .prepare = PrepareCast,
+              .cut = CutCoefficientWise});
+  RegisterOp(
+      {.name = "CastLike",
+       .inputs = {2},
+       .attributes = {{"saturate", 1}, {"round_mode", "up"}},
+       .views = Views::kRelabels,
+       .prepare = [](PrepareContext& node) { return PrepareCastTo(node, node.input(1).dtype); }});
+}
+
 }  // namespace aliquot::ops

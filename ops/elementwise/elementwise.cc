@@ -1,16 +1,9 @@
 #include "ops/elementwise/elementwise.h"
 
-#include <set>
-
 #include "ops/support/strided.h"
 
 namespace aliquot::ops {
 namespace {
-
-std::set<std::string, std::less<>>& Names() {
-  static auto* const names = new std::set<std::string, std::less<>>;
-  return *names;
-}
 
 struct ElementwiseKernel {
   absl::Status operator()(KernelContext& context) const {
@@ -66,7 +59,6 @@ absl::StatusOr<Kernel> PrepareElementwise(PrepareContext& node, int arity, Eleme
 }
 
 bool RegisterElementwise(std::string name, Arity inputs, Attributes attributes, ChooseLoop choose) {
-  Names().insert(name);
   return RegisterOp(
       {.name = std::move(name),
        .inputs = inputs,
@@ -75,9 +67,8 @@ bool RegisterElementwise(std::string name, Arity inputs, Attributes attributes, 
        .prepare = [choose = std::move(choose)](PrepareContext& node) -> absl::StatusOr<Kernel> {
          ALIQUOT_ASSIGN_OR_RETURN(ElementLoop loop, choose(node));
          return PrepareElementwise(node, node.num_inputs(), std::move(loop));
-       }});
+       },
+       .coefficient_wise = true});
 }
-
-bool IsElementwise(std::string_view op) { return Names().contains(op); }
 
 }  // namespace aliquot::ops

@@ -1,7 +1,7 @@
 // Ops that compute each element from the elements at the same place in their inputs. They
 // broadcast, work in place on any input, and take part in layouts and cuts.
 //
-//   const bool kSquare = RegisterElementwise<1>("Square", Numbers(), [](auto x) { return x * x; });
+//   RegisterElementwise<1>("Square", Numbers(), [](auto x) { return x * x; });
 #pragma once
 
 #include <array>
@@ -68,7 +68,7 @@ using ChooseLoop = std::function<absl::StatusOr<ElementLoop>(const PrepareContex
 // States the output of a node whose first `arity` inputs go through `loop`, and gives its kernel.
 absl::StatusOr<Kernel> PrepareElementwise(PrepareContext& node, int arity, ElementLoop loop);
 
-// As RegisterOp. For use at namespace scope only.
+// As RegisterOp.
 bool RegisterElementwise(std::string name, Arity inputs, Attributes attributes, ChooseLoop choose);
 
 // The same for an op with no attributes, whose inputs have one type.
@@ -78,7 +78,5 @@ bool RegisterElementwise(const char* name, TypeList types, Function function) {
     return LoopFor<kArity>(node, types, function);
   });
 }
-
-bool IsElementwise(std::string_view op);
 
 }  // namespace aliquot::ops

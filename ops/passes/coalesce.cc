@@ -5,8 +5,8 @@
 #include <set>
 #include <unordered_map>
 
+#include "aliquot/runtime/kernel.h"
 #include "aliquot/runtime/pass.h"
-#include "ops/elementwise/elementwise.h"
 #include "ops/scope/scope_ops.h"
 #include "ops/support/fingerprint.h"
 #include "runtime/graph/graph_index.h"
@@ -191,17 +191,16 @@ class Coalescer {
   std::vector<int> kind_of_;
 };
 
+}  // namespace
+
 absl::Status Coalesce(Graph& graph, const ModelOptions& options) {
   for (const std::string& op : options.coalesce_ops) {
-    if (op != kCollective && !IsElementwise(op)) {
+    const OpDef* definition = FindOp(op);
+    if (op != kCollective && (definition == nullptr || !definition->coefficient_wise)) {
       return Invalid("cannot coalesce '", op, "', which is not a coefficient-wise op");
     }
   }
   return Coalescer(graph, options).Run();
 }
 
-// After the fusions, which take activations into the nodes before them.
-const bool kCoalesceRegistered = RegisterPass({"coalesce", Phase::kFuse, /*order=*/1000, Coalesce});
-
-}  // namespace
 }  // namespace aliquot::ops

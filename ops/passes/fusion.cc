@@ -118,14 +118,6 @@ void FuseLayerNormalization(Rewriter& at, const TensorType& type) {
   at.Finish("LayerNormalization", {x, scaled->inputs[scale], at.input(1)}, {{"epsilon", *epsilon}});
 }
 
-void FusePatterns(Rewriter& at) {
-  const std::string& op = at.node().op;
-  if (op != "Mul" && op != "Add") return;
-  const std::optional<TensorType> type = at.type(at.node().outputs[0]);
-  if (!type || type->dtype != DType::kFloat32) return;
-  op == "Mul" ? FuseGate(at) : FuseLayerNormalization(at, *type);
-}
-
 // The convolution or product that makes `value` for one reader, and has no activation yet.
 const Node* OpenPrimitive(const Rewriter& at, ValueId value) {
   const Node* node = at.SoleProducer(value, "_Conv");
@@ -157,6 +149,16 @@ void FuseAddend(Rewriter& at, const TensorType& type) {
   }
 }
 
+}  // namespace
+
+void FusePatterns(Rewriter& at) {
+  const std::string& op = at.node().op;
+  if (op != "Mul" && op != "Add") return;
+  const std::optional<TensorType> type = at.type(at.node().outputs[0]);
+  if (!type || type->dtype != DType::kFloat32) return;
+  op == "Mul" ? FuseGate(at) : FuseLayerNormalization(at, *type);
+}
+
 void FuseEpilogue(Rewriter& at) {
   const std::optional<TensorType> type = at.type(at.node().outputs[0]);
   if (!type || type->dtype != DType::kFloat32) return;
@@ -170,8 +172,4 @@ void FuseEpilogue(Rewriter& at) {
   SetFusedActivation(at.node(), *activation);
 }
 
-const bool kPatterns = RegisterRewrite("fuse-patterns", Phase::kFuse, -10, FusePatterns);
-const bool kEpilogues = RegisterRewrite("fuse-epilogues", Phase::kLayout, 10, FuseEpilogue);
-
-}  // namespace
 }  // namespace aliquot::ops::dnn

@@ -3,26 +3,21 @@
 // Packing leaves each convolution between a _ToBlocked and a _FromBlocked. This pass gives each
 // node that can work on blocks a blocked twin, and makes its plain output from that. Plain values
 // that nothing reads any more are pruned, and their conversions with them.
+//
+// The lanes of a last block that hold no channel may hold anything, NaN included. Only a
+// convolution mixes lanes, and its zero weights do not cancel NaN, so they are cleared before one.
 #include <algorithm>
-#include <cmath>
 #include <map>
 #include <set>
 
+#include "aliquot/runtime/model.h"
 #include "ops/dnn/onednn.h"
-#include "ops/elementwise/elementwise.h"
 #include "ops/support/rewriter.h"
+#include "ops/support/support.h"
 #include "ops/tensor/slicing.h"
 
 namespace aliquot::ops::dnn {
 namespace {
-
-// The padding of a last block meets zero weights, which is harmless while it stays finite.
-bool KeepsPaddingFinite(std::string_view op) {
-  static const auto* const ops = new std::set<std::string_view>{
-      "Abs", "Add", "Clip",  "Elu",  "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Max",  "Min",
-      "Mul", "Neg", "PRelu", "Relu", "Selu", "Sigmoid",     "Sub",       "Tanh",      "_Silu"};
-  return ops->contains(op);
-}
 
 // A channel of a blocked value.
 struct Channel {
@@ -54,12 +49,11 @@ class Blocker {
     if (op == "_FromBlocked") {
       twins_[node.outputs[0]] = at.input(0);
     } else if (op == "_ToBlocked") {
-      const auto [twin, is_new] = twins_.emplace(at.input(0), node.outputs[0]);
-      if (!is_new) same_as_[node.outputs[0]] = twin->second;
+      FeedConvolution();
     } else if (op == "Reshape") {
       Shuffle();
     } else if (std::ranges::any_of(node.inputs, [&](ValueId id) { return HasTwin(id); })) {
-      if (IsElementwise(op)) return Elementwise();
+      if (FindOp(op)->coefficient_wise) return Elementwise();
       if (op == "Concat") return Concat();
       if (HasTwin(at.input(0))) WithBlockedImage();
     }
@@ -80,9 +74,29 @@ class Blocker {
   ValueId ToBlocked(ValueId value, const Shape& shape) {
     if (at_->type(value)->shape != shape) value = at_->Reshape(value, shape);
     const auto [twin, is_new] = twins_.try_emplace(value);
-    if (is_new)
+    if (is_new) {
       twin->second = at_->Add("_ToBlocked", {value}, {{"channels", shape[1]}}, Layout::kBlocked);
+      zero_padded_.insert(twin->second);
+    }
     return twin->second;
+  }
+
+  // The node in hand is a _ToBlocked, which is needless if its input has a twin.
+  void FeedConvolution() {
+    const ValueId output = at_->node().outputs[0];
+    const int64_t channels = at_->node().attributes.Get<int64_t>("channels");
+    const auto [twin, is_new] = twins_.emplace(at_->input(0), output);
+    if (!is_new && (channels % BlockSize() == 0 || zero_padded_.contains(twin->second))) {
+      same_as_[output] = twin->second;
+      return;
+    }
+    if (!is_new) {
+      Ints lanes(CeilDiv(channels, BlockSize()), BlockSize());
+      lanes.back() = channels % BlockSize();
+      at_->Finish("_ClearPadding", {twin->second, at_->AddInts(lanes)}, {}, Layout::kBlocked);
+      twin->second = output;  // With no later reader of the old twin, it is cleared in place.
+    }
+    zero_padded_.insert(output);
   }
 
   // Makes a plain output of the node in hand from `twin`.
@@ -101,21 +115,13 @@ class Blocker {
   void Elementwise() {
     const Node& node = at_->node();
     const std::optional<Shape> output = ImageShape(node.outputs[0]);
-    if (!output) return;
-    const bool padded = (*output)[1] % BlockSize() != 0;
-    if (padded && !KeepsPaddingFinite(node.op)) return;
+    if (!output || node.outputs.size() > 1) return;
     std::vector<std::optional<Shape>> shapes;  // Absent for scalars, which stay as they are.
     for (const ValueId input : node.inputs) {
       std::optional<Shape>& shape = shapes.emplace_back();
       if (input == kNoValue) continue;
       const TensorType type = *at_->type(input);
-      const Tensor constant = at_->constant(input);
-      const auto is_finite = [](float value) { return std::isfinite(value); };
-      if (type.dtype != DType::kFloat32 ||
-          (padded && node.op != "Clip" &&
-           !std::ranges::all_of(constant.values<float>(), is_finite))) {
-        return;
-      }
+      if (type.dtype != DType::kFloat32) return;
       if (type.shape.elements() == 1 && output->elements() > 1) continue;
       shape = type.shape;
       shape->insert(shape->begin(), 4 - shape->size(), 1);
@@ -166,9 +172,10 @@ class Blocker {
       sources.push_back(position[image]);
       indices.push_back(index);
     }
-    Unblock(at_->AddBlocked("_GatherChannels", images,
-                            {{"sources", sources}, {"channels", indices}}, output),
-            output);
+    const ValueId twin = at_->AddBlocked("_GatherChannels", images,
+                                         {{"sources", sources}, {"channels", indices}}, output);
+    zero_padded_.insert(twin);
+    Unblock(twin, output);
   }
 
   void Concat() {
@@ -290,12 +297,7 @@ class Blocker {
 
   void Pad(ValueId twin) {
     const Ints pads = *ConstantInts(at_->graph(), at_->input(1));
-    const Tensor fill = at_->constant(at_->input(2));
-    if (at_->input(3) != kNoValue || pads[1] != 0 || pads[5] != 0 ||
-        (at_->input(2) != kNoValue &&
-         (fill.elements() != 1 || !std::isfinite(*fill.data<float>())))) {
-      return;
-    }
+    if (at_->input(3) != kNoValue || pads[1] != 0 || pads[5] != 0) return;
     Repeat({twin, at_->AddInts({pads[0], 0, pads[2], pads[3], 0, pads[4], 0, pads[6], pads[7], 0}),
             at_->input(2)});
   }
@@ -311,8 +313,7 @@ class Blocker {
     if (op == "ReduceMean") return MeanOverPixels(twin, *input);
     const std::optional<Shape> output = ImageShape(node.outputs[0]);
     if (!output || (node.outputs.size() > 1 && node.outputs[1] != kNoValue)) return;
-    if (op == "MaxPool" || op == "AveragePool" || op == "GlobalMaxPool" ||
-        op == "GlobalAveragePool") {
+    if (FindOp(op)->takes_blocked && node.inputs.size() == 1) {
       Repeat({twin});
     } else if (op == "Identity" || op == "Dropout") {
       Unblock(twin);
@@ -334,7 +335,10 @@ class Blocker {
   std::map<ValueId, ValueId> twins_;    // Of plain values.
   std::map<ValueId, ValueId> same_as_;  // For blocked values that were made twice.
   std::map<ValueId, Channels> gathered_;
+  std::set<ValueId> zero_padded_;
 };
+
+}  // namespace
 
 absl::Status KeepImagesBlocked(Graph& graph, const ModelOptions& /*options*/) {
   if (std::ranges::count(graph.nodes, "_FromBlocked", &Node::op) == 0) return absl::OkStatus();
@@ -342,8 +346,4 @@ absl::Status KeepImagesBlocked(Graph& graph, const ModelOptions& /*options*/) {
   return Rewrite(graph, [&](Rewriter& at) { blocker.Visit(at); });
 }
 
-const bool kLayoutRegistered =
-    RegisterPass({"keep-images-blocked", Phase::kLayout, 0, KeepImagesBlocked});
-
-}  // namespace
 }  // namespace aliquot::ops::dnn

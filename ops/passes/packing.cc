@@ -44,28 +44,6 @@ ValueId Pack(Rewriter& at, ValueId weights, const Shape& from, const Shape& padd
   });
 }
 
-void FoldAffineIntoConv(Rewriter& at) {
-  if (at.node().op != "_Affine") return;
-  const Node* conv = at.SoleProducer(at.input(0), "Conv");
-  if (conv == nullptr) return;
-  const std::optional<Shape> shape = WeightsShape(at, conv->inputs[1], 4);
-  if (!shape) return;
-  const Shape channels = {(*shape)[0]};
-  const ValueId scale = at.input(1);
-  ValueId shift = at.input(2);
-  if (WeightsShape(at, scale, 1) != channels || WeightsShape(at, shift, 1) != channels ||
-      !HasPlainBias(at, *conv, channels[0])) {
-    return;
-  }
-  const ValueId weights =
-      at.Add("Mul", {conv->inputs[1], at.Reshape(scale, {channels[0], 1, 1, 1})});
-  if (conv->inputs.size() > 2 && conv->inputs[2] != kNoValue) {
-    shift = at.Add("Add", {at.Add("Mul", {conv->inputs[2], scale}), shift});
-  }
-  at.node().name = conv->name;
-  at.Finish("Conv", {conv->inputs[0], weights, shift}, conv->attributes);
-}
-
 bool AllAre(const Attributes& attributes, std::string_view name, int64_t value) {
   return std::ranges::all_of(attributes.Get<Ints>(name),
                              [=](int64_t each) { return each == value; });
@@ -150,6 +128,30 @@ void PackMatMul(Rewriter& at) {
   at.Finish("_Linear", {at.input(0), weights}, {{"inputs", (*shape)[0]}, {"outputs", (*shape)[1]}});
 }
 
+}  // namespace
+
+void FoldAffineIntoConv(Rewriter& at) {
+  if (at.node().op != "_Affine") return;
+  const Node* conv = at.SoleProducer(at.input(0), "Conv");
+  if (conv == nullptr) return;
+  const std::optional<Shape> shape = WeightsShape(at, conv->inputs[1], 4);
+  if (!shape) return;
+  const Shape channels = {(*shape)[0]};
+  const ValueId scale = at.input(1);
+  ValueId shift = at.input(2);
+  if (WeightsShape(at, scale, 1) != channels || WeightsShape(at, shift, 1) != channels ||
+      !HasPlainBias(at, *conv, channels[0])) {
+    return;
+  }
+  const ValueId weights =
+      at.Add("Mul", {conv->inputs[1], at.Reshape(scale, {channels[0], 1, 1, 1})});
+  if (conv->inputs.size() > 2 && conv->inputs[2] != kNoValue) {
+    shift = at.Add("Add", {at.Add("Mul", {conv->inputs[2], scale}), shift});
+  }
+  at.node().name = conv->name;
+  at.Finish("Conv", {conv->inputs[0], weights, shift}, conv->attributes);
+}
+
 void PackWeights(Rewriter& at) {
   const std::string& op = at.node().op;
   // A control edge would keep the packing from being folded.
@@ -160,9 +162,4 @@ void PackWeights(Rewriter& at) {
   (op == "Conv" ? PackConv : op == "MatMul" ? PackMatMul : PackConvTranspose)(at);
 }
 
-const bool kFold =
-    RegisterRewrite("fold-affine-into-conv", Phase::kSimplify, 0, FoldAffineIntoConv);
-const bool kPack = RegisterRewrite("pack-weights", Phase::kSimplify, 10, PackWeights);
-
-}  // namespace
 }  // namespace aliquot::ops::dnn

@@ -263,7 +263,9 @@ class ScopeLowering {
   absl::flat_hash_map<ValueId, Field> fields_;
 };
 
-bool RegisterScopeOps() {
+}  // namespace
+
+void RegisterScopeOps() {
   const auto with = [](Attributes attributes) {
     attributes.Set("T", 0);
     attributes.Set("id", 0);
@@ -285,14 +287,11 @@ bool RegisterScopeOps() {
               .attributes = with({{"N", 0}, {"shapes", Shapes{}}}),
               .views = Views::kSlices,
               .prepare = PrepareScopeSplit});
-  return RegisterPass(
-      {"lower-scopes", Phase::kLower, /*order=*/0,
-       [](Graph& graph, const ModelOptions&) { return ScopeLowering(graph).Run(); }});
 }
 
-const bool kScopeOpsRegistered = RegisterScopeOps();
-
-}  // namespace
+absl::Status LowerScopes(Graph& graph, const ModelOptions& /*options*/) {
+  return ScopeLowering(graph).Run();
+}
 
 void SetConcatFields(Node& concat, const ScopeLayout& layout, std::span<const int> fields) {
   concat.attributes.Set("_shapes", SetFields(concat, layout, fields));

@@ -94,12 +94,6 @@ absl::Status Rewrite(Graph& graph, absl::FunctionRef<void(Rewriter&)> visit) {
   return absl::OkStatus();
 }
 
-bool RegisterRewrite(std::string name, Phase phase, int order, void (*visit)(Rewriter&)) {
-  return RegisterPass({std::move(name), phase, order, [visit](Graph& graph, const ModelOptions&) {
-                         return Rewrite(graph, visit);
-                       }});
-}
-
 std::optional<Ints> ConstantInts(const Graph& graph, ValueId value) {
   if (value == kNoValue) return Ints();
   if (!graph.values[value].constant) return std::nullopt;

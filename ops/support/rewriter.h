@@ -13,7 +13,6 @@
 #include <absl/functional/function_ref.h>
 
 #include "aliquot/runtime/graph.h"
-#include "aliquot/runtime/pass.h"
 #include "runtime/graph/graph_index.h"
 
 namespace aliquot::ops {
@@ -80,13 +79,7 @@ class Rewriter {
 // Calls `visit` on each node in order. A node that was replaced is seen so by later visits.
 absl::Status Rewrite(Graph& graph, absl::FunctionRef<void(Rewriter&)> visit);
 
-// Registers such a visit as a pass. For use at namespace scope.
-bool RegisterRewrite(std::string name, Phase phase, int order, void (*visit)(Rewriter&));
-
 // The elements of an integer constant; none for kNoValue; absent if the value is anything else.
 std::optional<Ints> ConstantInts(const Graph& graph, ValueId value);
-
-// The order of the passes that lower ONNX's ops, which other lowerings may have made.
-inline constexpr int kLastLowering = 100;
 
 }  // namespace aliquot::ops

@@ -82,16 +82,16 @@ absl::StatusOr<Kernel> PrepareRange(PrepareContext& node) {
                   [&]<typename T>(T) { return PrepareRangeOf<T>(node); });
 }
 
-const bool kGeneratorsRegistered[] = {
-    RegisterOp({.name = "Shape",
-                .attributes = {{"start", 0}, {"end", kMaxRank}},
-                .prepare = PrepareShape}),
-    RegisterOp({.name = "Size", .prepare = PrepareSize}),
-    RegisterOp({.name = "ConstantOfShape",
-                .attributes = {{"value", Tensor()}},
-                .prepare = PrepareConstantOfShape}),
-    RegisterOp({.name = "Range", .inputs = {3}, .prepare = PrepareRange}),
-};
-
 }  // namespace
+
+void RegisterGenerators() {
+  RegisterOp(
+      {.name = "Shape", .attributes = {{"start", 0}, {"end", kMaxRank}}, .prepare = PrepareShape});
+  RegisterOp({.name = "Size", .prepare = PrepareSize});
+  RegisterOp({.name = "ConstantOfShape",
+              .attributes = {{"value", Tensor()}},
+              .prepare = PrepareConstantOfShape});
+  RegisterOp({.name = "Range", .inputs = {3}, .prepare = PrepareRange});
+}
+
 }  // namespace aliquot::ops

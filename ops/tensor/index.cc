@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "ops/support/cuts.h"
 #include "ops/support/support.h"
 #include "ops/tensor/arguments.h"
 #include "ops/tensor/chunks.h"
@@ -204,23 +205,33 @@ absl::StatusOr<Kernel> PrepareScatterND(PrepareContext& node) {
   });
 }
 
-const bool kIndexingRegistered[] = {
-    RegisterOp(
-        {.name = "Gather", .inputs = {2}, .attributes = {{"axis", 0}}, .prepare = PrepareGather}),
-    RegisterOp({.name = "GatherElements",
-                .inputs = {2},
-                .attributes = {{"axis", 0}},
-                .prepare = PrepareGatherElements}),
-    RegisterOp({.name = "GatherND",
-                .inputs = {2},
-                .attributes = {{"batch_dims", 0}},
-                .prepare = PrepareGatherND}),
-    RegisterOp({.name = "ScatterND",
-                .inputs = {3},
-                .attributes = {{"reduction", "none"}},
-                .forwards = {{0, 0}},
-                .prepare = PrepareScatterND}),
-};
+bool CutGather(CutContext& at) {
+  const int from = AxisAttribute(at);
+  if (at.axis < from) return at.CutInput(0, at.axis);
+  return at.axis < from + at.input(1).rank() && at.CutInput(1, at.axis - from);
+}
 
 }  // namespace
+
+void RegisterIndexing() {
+  RegisterOp({.name = "Gather",
+              .inputs = {2},
+              .attributes = {{"axis", 0}},
+              .prepare = PrepareGather,
+              .cut = CutGather});
+  RegisterOp({.name = "GatherElements",
+              .inputs = {2},
+              .attributes = {{"axis", 0}},
+              .prepare = PrepareGatherElements});
+  RegisterOp({.name = "GatherND",
+              .inputs = {2},
+              .attributes = {{"batch_dims", 0}},
+              .prepare = PrepareGatherND});
+  RegisterOp({.name = "ScatterND",
+              .inputs = {3},
+              .attributes = {{"reduction", "none"}},
+              .forwards = {{0, 0}},
+              .prepare = PrepareScatterND});
+}
+
 }  // namespace aliquot::ops

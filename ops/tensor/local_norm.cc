@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ops/support/cuts.h"
 #include "ops/support/support.h"
 #include "ops/tensor/arguments.h"
 
@@ -109,17 +110,20 @@ absl::StatusOr<Kernel> PrepareInstanceNormalization(PrepareContext& node) {
   });
 }
 
-const bool kLocalNormsRegistered[] = {
-    RegisterOp({.name = "LRN",
-                .attributes = {{"alpha", 1e-4F}, {"beta", 0.75F}, {"bias", 1.0F}, {"size", 0}},
-                .required_attributes = {"size"},
-                .prepare = PrepareLrn}),
-    RegisterOp({.name = "InstanceNormalization",
-                .inputs = {3},
-                .attributes = {{"epsilon", 1e-5F}},
-                .forwards = {{0, 0}},
-                .prepare = PrepareInstanceNormalization}),
-};
-
 }  // namespace
+
+void RegisterLocalNorms() {
+  RegisterOp({.name = "LRN",
+              .attributes = {{"alpha", 1e-4F}, {"beta", 0.75F}, {"bias", 1.0F}, {"size", 0}},
+              .required_attributes = {"size"},
+              .prepare = PrepareLrn,
+              .cut = CutBySamples});
+  RegisterOp({.name = "InstanceNormalization",
+              .inputs = {3},
+              .attributes = {{"epsilon", 1e-5F}},
+              .forwards = {{0, 0}},
+              .prepare = PrepareInstanceNormalization,
+              .cut = CutBySamples});
+}
+
 }  // namespace aliquot::ops

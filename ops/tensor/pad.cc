@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "ops/support/cuts.h"
 #include "ops/support/support.h"
 #include "ops/tensor/arguments.h"
 #include "ops/tensor/chunks.h"
@@ -76,11 +77,21 @@ absl::StatusOr<Kernel> PreparePad(PrepareContext& node) {
   return PrepareRemap(node, std::move(maps), std::move(zero), 2);
 }
 
-const bool kPad = RegisterOp({.name = "Pad",
-                              .inputs = {2, 4},
-                              .attributes = {{"mode", "constant"}},
-                              .views = Views::kRelabels,
-                              .prepare = PreparePad});
+bool CutPad(CutContext& at) {
+  const Ints pads = InputInts(at, 1);
+  return !at.has_input(3) && pads[at.axis] == 0 && pads[at.axis + at.output().rank()] == 0 &&
+         at.CutInput(0, at.axis);
+}
 
 }  // namespace
+
+void RegisterPad() {
+  RegisterOp({.name = "Pad",
+              .inputs = {2, 4},
+              .attributes = {{"mode", "constant"}},
+              .views = Views::kRelabels,
+              .prepare = PreparePad,
+              .cut = CutPad});
+}
+
 }  // namespace aliquot::ops

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "ops/support/cuts.h"
 #include "ops/support/strided.h"
 #include "ops/support/support.h"
 #include "ops/tensor/arguments.h"
@@ -137,26 +138,29 @@ absl::StatusOr<Kernel> PrepareTrilu(PrepareContext& node) {
   });
 }
 
-const bool kRearrangingRegistered[] = {
-    RegisterOp(
-        {.name = "Expand", .inputs = {2}, .views = Views::kRelabels, .prepare = PrepareExpand}),
-    RegisterOp({.name = "Tile", .inputs = {2}, .views = Views::kRelabels, .prepare = PrepareTile}),
-    RegisterOp({.name = "DepthToSpace",
-                .attributes = {{"blocksize", 0}, {"mode", "DCR"}},
-                .required_attributes = {"blocksize"},
-                .views = Views::kRelabels,
-                .prepare = PrepareDepthToSpace}),
-    RegisterOp({.name = "SpaceToDepth",
-                .attributes = {{"blocksize", 0}},
-                .required_attributes = {"blocksize"},
-                .views = Views::kRelabels,
-                .prepare = PrepareSpaceToDepth}),
-    RegisterOp({.name = "Trilu",
-                .inputs = {1, 2},
-                .attributes = {{"upper", 1}},
-                .forwards = {{0, 0}},
-                .prepare = PrepareTrilu}),
-};
-
 }  // namespace
+
+void RegisterRearrangements() {
+  RegisterOp(
+      {.name = "Expand", .inputs = {2}, .views = Views::kRelabels, .prepare = PrepareExpand});
+  RegisterOp({.name = "Tile", .inputs = {2}, .views = Views::kRelabels, .prepare = PrepareTile});
+  RegisterOp({.name = "DepthToSpace",
+              .attributes = {{"blocksize", 0}, {"mode", "DCR"}},
+              .required_attributes = {"blocksize"},
+              .views = Views::kRelabels,
+              .prepare = PrepareDepthToSpace,
+              .cut = CutBySamples});
+  RegisterOp({.name = "SpaceToDepth",
+              .attributes = {{"blocksize", 0}},
+              .required_attributes = {"blocksize"},
+              .views = Views::kRelabels,
+              .prepare = PrepareSpaceToDepth,
+              .cut = CutBySamples});
+  RegisterOp({.name = "Trilu",
+              .inputs = {1, 2},
+              .attributes = {{"upper", 1}},
+              .forwards = {{0, 0}},
+              .prepare = PrepareTrilu});
+}
+
 }  // namespace aliquot::ops

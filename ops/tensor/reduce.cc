@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 
+#include "ops/support/cuts.h"
 #include "ops/support/support.h"
 #include "ops/tensor/arguments.h"
 #include "ops/tensor/combine.h"
@@ -183,20 +184,22 @@ bool Register(const char* name, absl::StatusOr<Kernel> (*prepare)(PrepareContext
   return RegisterOp({.name = name,
                      .inputs = {1, 2},
                      .attributes = {{"keepdims", 1}, {"noop_with_empty_axes", 0}},
-                     .prepare = [=](PrepareContext& node) { return prepare(node, after); }});
+                     .prepare = [=](PrepareContext& node) { return prepare(node, after); },
+                     .cut = [](CutContext& at) { return CutBeforeAxes(at, InputInts(at, 1)); }});
 }
 
-const bool kReductionsRegistered[] = {
-    Register("ReduceSum", PrepareNumbers<combine::Add>),
-    Register("ReduceMean", PrepareNumbers<combine::Add>, After::kAverage),
-    Register("ReduceLogSum", PrepareNumbers<combine::Add>, After::kLog),
-    Register("ReduceL1", PrepareNumbers<combine::Add, Before::kAbs>),
-    Register("ReduceL2", PrepareNumbers<combine::Add, Before::kSquare>, After::kSqrt),
-    Register("ReduceSumSquare", PrepareNumbers<combine::Add, Before::kSquare>),
-    Register("ReduceProd", PrepareNumbers<combine::Multiply>),
-    Register("ReduceMax", PrepareMax),
-    Register("ReduceMin", PrepareMin),
-};
-
 }  // namespace
+
+void RegisterReductions() {
+  Register("ReduceSum", PrepareNumbers<combine::Add>);
+  Register("ReduceMean", PrepareNumbers<combine::Add>, After::kAverage);
+  Register("ReduceLogSum", PrepareNumbers<combine::Add>, After::kLog);
+  Register("ReduceL1", PrepareNumbers<combine::Add, Before::kAbs>);
+  Register("ReduceL2", PrepareNumbers<combine::Add, Before::kSquare>, After::kSqrt);
+  Register("ReduceSumSquare", PrepareNumbers<combine::Add, Before::kSquare>);
+  Register("ReduceProd", PrepareNumbers<combine::Multiply>);
+  Register("ReduceMax", PrepareMax);
+  Register("ReduceMin", PrepareMin);
+}
+
 }  // namespace aliquot::ops

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "ops/support/cuts.h"
 #include "ops/support/simd.h"
 #include "ops/support/strided.h"
 #include "ops/support/support.h"
@@ -147,7 +148,14 @@ absl::StatusOr<Kernel> PrepareTranspose(PrepareContext& node) {
   };
 }
 
-bool RegisterReshapes() {
+bool CutTranspose(CutContext& at) {
+  const Ints order = *NormalizeAxes(at.node.attributes.Get<Ints>("perm"), at.output().rank());
+  return !order.empty() && at.CutInput(0, static_cast<int>(order[at.axis]));
+}
+
+}  // namespace
+
+void RegisterReshapes() {
   const auto add = [](OpDef op) {
     op.views = Views::kRelabels;
     RegisterOp(std::move(op));
@@ -165,11 +173,10 @@ bool RegisterReshapes() {
   add({.name = "Flatten", .attributes = {{"axis", 1}}, .prepare = PrepareFlatten});
   add({.name = "Squeeze", .inputs = {1, 2}, .prepare = PrepareSqueeze});
   add({.name = "Unsqueeze", .inputs = {2}, .prepare = PrepareUnsqueeze});
-  add({.name = "Transpose", .attributes = {{"perm", Ints()}}, .prepare = PrepareTranspose});
-  return true;
+  add({.name = "Transpose",
+       .attributes = {{"perm", Ints()}},
+       .prepare = PrepareTranspose,
+       .cut = CutTranspose});
 }
 
-const bool kReshapesRegistered = RegisterReshapes();
-
-}  // namespace
 }  // namespace aliquot::ops

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ops/support/cuts.h"
 #include "ops/support/support.h"
 #include "ops/tensor/arguments.h"
 #include "ops/tensor/chunks.h"
@@ -366,19 +367,25 @@ absl::StatusOr<Kernel> PrepareResize(PrepareContext& node) {
                   [&]<typename T>(T) { return PrepareInterpolation<T>(node, axes, filter); });
 }
 
-const bool kResize = RegisterOp({.name = "Resize",
-                                 .inputs = {1, 4},
-                                 .attributes = {{"antialias", 0},
-                                                {"axes", Ints()},
-                                                {"coordinate_transformation_mode", "half_pixel"},
-                                                {"cubic_coeff_a", -0.75F},
-                                                {"exclude_outside", 0},
-                                                {"extrapolation_value", 0.0F},
-                                                {"keep_aspect_ratio_policy", "stretch"},
-                                                {"mode", "nearest"},
-                                                {"nearest_mode", "round_prefer_floor"}},
-                                 .views = Views::kRelabels,
-                                 .prepare = PrepareResize});
-
 }  // namespace
+
+void RegisterResize() {
+  RegisterOp({.name = "Resize",
+              .inputs = {1, 4},
+              .attributes = {{"antialias", 0},
+                             {"axes", Ints()},
+                             {"coordinate_transformation_mode", "half_pixel"},
+                             {"cubic_coeff_a", -0.75F},
+                             {"exclude_outside", 0},
+                             {"extrapolation_value", 0.0F},
+                             {"keep_aspect_ratio_policy", "stretch"},
+                             {"mode", "nearest"},
+                             {"nearest_mode", "round_prefer_floor"}},
+              .views = Views::kRelabels,
+              .prepare = PrepareResize,
+              .cut = [](CutContext& at) {
+                return CutBeforeAxes(at, at.node.attributes.Get<Ints>("axes"));
+              }});
+}
+
 }  // namespace aliquot::ops

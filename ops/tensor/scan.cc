@@ -93,14 +93,15 @@ bool RegisterArgExtreme(const char* name, bool largest) {
        .prepare = [=](PrepareContext& node) { return PrepareArgExtreme(node, largest); }});
 }
 
-const bool kScansRegistered[] = {
-    RegisterArgExtreme("ArgMax", true),
-    RegisterArgExtreme("ArgMin", false),
-    RegisterOp({.name = "CumSum",
-                .inputs = {2},
-                .attributes = {{"exclusive", 0}, {"reverse", 0}},
-                .prepare = PrepareCumSum}),
-};
-
 }  // namespace
+
+void RegisterScans() {
+  RegisterArgExtreme("ArgMax", true);
+  RegisterArgExtreme("ArgMin", false);
+  RegisterOp({.name = "CumSum",
+              .inputs = {2},
+              .attributes = {{"exclusive", 0}, {"reverse", 0}},
+              .prepare = PrepareCumSum});
+}
+
 }  // namespace aliquot::ops

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "ops/support/cuts.h"
 #include "ops/support/strided.h"
 #include "ops/support/support.h"
 
@@ -148,22 +149,35 @@ absl::StatusOr<Kernel> PrepareSlice(PrepareContext& node) {
   return CopyOut(std::move(copied));
 }
 
-const bool kConcat = RegisterOp({.name = "Concat",
-                                 .inputs = {1, kUnbounded},
-                                 .attributes = {{"axis", 0}},
-                                 .required_attributes = {"axis"},
-                                 .views = Views::kJoins,
-                                 .prepare = PrepareConcat});
-const bool kSplit = RegisterOp({.name = "Split",
-                                .inputs = {1, 2},
-                                .outputs = {1, kUnbounded},
-                                .attributes = {{"axis", 0}, {"num_outputs", 0}},
-                                .views = Views::kSlices,
-                                .prepare = PrepareSplit});
-const bool kSlice = RegisterOp(
-    {.name = "Slice", .inputs = {3, 5}, .views = Views::kSlices, .prepare = PrepareSlice});
+bool CutSlice(CutContext& at) {
+  const AxisRange range = (*SliceRanges(at.input(0), InputInts(at, 1), InputInts(at, 2),
+                                        InputInts(at, 3), InputInts(at, 4)))[at.axis];
+  return range.step == 1 && range.count == at.input(0)[at.axis] && at.CutInput(0, at.axis);
+}
 
 }  // namespace
+
+void RegisterSlicing() {
+  RegisterOp({.name = "Concat",
+              .inputs = {1, kUnbounded},
+              .attributes = {{"axis", 0}},
+              .required_attributes = {"axis"},
+              .views = Views::kJoins,
+              .prepare = PrepareConcat,
+              .cut = [](CutContext& at) { return CutBeforeAxis(at) && CutAllInputs(at); }});
+  RegisterOp({.name = "Split",
+              .inputs = {1, 2},
+              .outputs = {1, kUnbounded},
+              .attributes = {{"axis", 0}, {"num_outputs", 0}},
+              .views = Views::kSlices,
+              .prepare = PrepareSplit,
+              .cut = CutBeforeAxis});
+  RegisterOp({.name = "Slice",
+              .inputs = {3, 5},
+              .views = Views::kSlices,
+              .prepare = PrepareSlice,
+              .cut = CutSlice});
+}
 
 absl::StatusOr<std::vector<AxisRange>> SliceRanges(const Shape& shape, const Ints& starts,
                                                    const Ints& ends, Ints axes, const Ints& steps) {

@@ -47,6 +47,8 @@ absl::StatusOr<Kernel> PrepareAddN(PrepareContext& node) {
   return Dispatch(Numbers(), type.dtype, []<typename T>(T) { return Kernel(AddN<T>); });
 }
 
+}  // namespace
+
 // AddN needs all its terms at once. A chain of sums of two adds each term into the running sum, in
 // place, and lets it go. The last link keeps the node's name and output.
 absl::Status ChainAccumulations(Graph& graph, const ModelOptions& /*options*/) {
@@ -66,13 +68,12 @@ absl::Status ChainAccumulations(Graph& graph, const ModelOptions& /*options*/) {
   return absl::OkStatus();
 }
 
-const bool kAccumulateRegistered =
-    RegisterOp({.name = "AddN",
-                .inputs = {1, kUnbounded},
-                .attributes = {{"shape", Shapes{}}},
-                .forwards = {{kAnyInput, 0}},
-                .prepare = PrepareAddN}) &&
-    RegisterPass({"chain-accumulations", Phase::kLower, /*order=*/10, ChainAccumulations});
+void RegisterAccumulation() {
+  RegisterOp({.name = "AddN",
+              .inputs = {1, kUnbounded},
+              .attributes = {{"shape", Shapes{}}},
+              .forwards = {{kAnyInput, 0}},
+              .prepare = PrepareAddN});
+}
 
-}  // namespace
 }  // namespace aliquot::ops

@@ -182,29 +182,29 @@ absl::StatusOr<Kernel> PrepareSplitSizes(PrepareContext& node) {
   return Kernel();
 }
 
-const bool kArraysRegistered =
-    RegisterOp({.name = "NoOp", .inputs = {0}, .prepare = PrepareNoOp}) &&
-    RegisterOp({.name = "ZerosLike", .forwards = {{0, 0}}, .prepare = PrepareZerosLike}) &&
-    RegisterOp({.name = "Select",
-                .inputs = {3},
-                .forwards = {{1, 0}, {2, 0}},
-                .prepare = PrepareSelect}) &&
-    RegisterOp({.name = "MatrixSetDiag",
-                .inputs = {2},
-                .forwards = {{0, 0}},
-                .prepare = PrepareMatrixSetDiag}) &&
-    // ONNX's Unique sorts, and has other outputs.
-    RegisterOp({.name = "UniqueInOrder",
-                .outputs = {2},
-                .attributes = {{"out_idx", static_cast<int64_t>(DType::kInt32)}},
-                .forwards = {{0, 0}},
-                .prepare = PrepareUnique}) &&
-    RegisterOp(
-        {.name = "AdjustHue", .inputs = {2}, .forwards = {{0, 0}}, .prepare = PrepareAdjustHue}) &&
-    RegisterOp({.name = "_SplitSizes",
-                .inputs = {1, 2},
-                .attributes = {{"axis", 0}, {"count", 1}},
-                .prepare = PrepareSplitSizes});
-
 }  // namespace
+
+void RegisterArrays() {
+  RegisterOp({.name = "NoOp", .inputs = {0}, .prepare = PrepareNoOp});
+  RegisterOp({.name = "ZerosLike", .forwards = {{0, 0}}, .prepare = PrepareZerosLike});
+  RegisterOp(
+      {.name = "Select", .inputs = {3}, .forwards = {{1, 0}, {2, 0}}, .prepare = PrepareSelect});
+  RegisterOp({.name = "MatrixSetDiag",
+              .inputs = {2},
+              .forwards = {{0, 0}},
+              .prepare = PrepareMatrixSetDiag});
+  // ONNX's Unique sorts, and has other outputs.
+  RegisterOp({.name = "UniqueInOrder",
+              .outputs = {2},
+              .attributes = {{"out_idx", static_cast<int64_t>(DType::kInt32)}},
+              .forwards = {{0, 0}},
+              .prepare = PrepareUnique});
+  RegisterOp(
+      {.name = "AdjustHue", .inputs = {2}, .forwards = {{0, 0}}, .prepare = PrepareAdjustHue});
+  RegisterOp({.name = "_SplitSizes",
+              .inputs = {1, 2},
+              .attributes = {{"axis", 0}, {"count", 1}},
+              .prepare = PrepareSplitSizes});
+}
+
 }  // namespace aliquot::ops

@@ -41,8 +41,10 @@ void RegisterGradient(std::string name, Function function) {
                       [=](const PrepareContext& node) { return GradientLoop(node, function); });
 }
 
+}  // namespace
+
 // In the gradients, x is the activation's input, y its output, and dy the gradient that arrives.
-bool RegisterCoefficientwise() {
+void RegisterCoefficientwise() {
   RegisterElementwise<1>("Rsqrt", Reals(), [](auto x) { return 1 / std::sqrt(x); });
   RegisterElementwise<1>("Square", Numbers(),
                          []<typename T>(T x) { return SquaredDifference(x, T(0)); });
@@ -62,14 +64,10 @@ bool RegisterCoefficientwise() {
                    [](auto dy, auto x) { return dy / ((1 + std::abs(x)) * (1 + std::abs(x))); });
   RegisterGradient("SigmoidGrad", [](auto y, auto dy) { return dy * y * (1 - y); });
   RegisterGradient("TanhGrad", [](auto y, auto dy) { return dy * (1 - y * y); });
-  return RegisterElementwise(
-      "LeakyReluGrad", {2}, {{"alpha", 0.2F}}, [](const PrepareContext& node) {
-        const float alpha = node.attribute<float>("alpha");
-        return GradientLoop(node, [=](auto dy, auto x) { return x > 0 ? dy : dy * alpha; });
-      });
+  RegisterElementwise("LeakyReluGrad", {2}, {{"alpha", 0.2F}}, [](const PrepareContext& node) {
+    const float alpha = node.attribute<float>("alpha");
+    return GradientLoop(node, [=](auto dy, auto x) { return x > 0 ? dy : dy * alpha; });
+  });
 }
 
-const bool kCoefficientwiseRegistered = RegisterCoefficientwise();
-
-}  // namespace
 }  // namespace aliquot::ops

@@ -99,16 +99,19 @@ absl::StatusOr<Kernel> PrepareSparse(PrepareContext& node) {
   return Dispatch(Reals(), node.input(0).dtype, []<typename T>(T) { return Kernel(Sparse<T>); });
 }
 
-const bool kCrossEntropyRegistered = RegisterOp({.name = "SoftmaxCrossEntropyWithLogits",
-                                                 .inputs = {2},
-                                                 .outputs = {2},
-                                                 .forwards = {{0, 1}, {1, 1}},
-                                                 .prepare = PrepareDense}) &&
-                                     RegisterOp({.name = "SparseSoftmaxCrossEntropyWithLogits",
-                                                 .inputs = {2},
-                                                 .outputs = {2},
-                                                 .forwards = {{0, 1}},
-                                                 .prepare = PrepareSparse});
-
 }  // namespace
+
+void RegisterCrossEntropy() {
+  RegisterOp({.name = "SoftmaxCrossEntropyWithLogits",
+              .inputs = {2},
+              .outputs = {2},
+              .forwards = {{0, 1}, {1, 1}},
+              .prepare = PrepareDense});
+  RegisterOp({.name = "SparseSoftmaxCrossEntropyWithLogits",
+              .inputs = {2},
+              .outputs = {2},
+              .forwards = {{0, 1}},
+              .prepare = PrepareSparse});
+}
+
 }  // namespace aliquot::ops

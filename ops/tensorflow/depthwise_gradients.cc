@@ -112,7 +112,9 @@ absl::StatusOr<Kernel> PrepareBackpropFilter(PrepareContext& node) {
   });
 }
 
-bool RegisterDepthwiseGradients() {
+}  // namespace
+
+void RegisterDepthwiseGradients() {
   const Attributes attributes = {{"strides", Ints{}},
                                  {"dilations", Ints{}},
                                  {"padding", ""},
@@ -123,14 +125,11 @@ bool RegisterDepthwiseGradients() {
               .attributes = attributes,
               .forwards = {{2, 0}},
               .prepare = PrepareBackpropInput});
-  return RegisterOp({.name = "DepthwiseConv2dNativeBackpropFilter",
-                     .inputs = {3},
-                     .attributes = attributes,
-                     .forwards = {{2, 0}, {0, 0}},
-                     .prepare = PrepareBackpropFilter});
+  RegisterOp({.name = "DepthwiseConv2dNativeBackpropFilter",
+              .inputs = {3},
+              .attributes = attributes,
+              .forwards = {{2, 0}, {0, 0}},
+              .prepare = PrepareBackpropFilter});
 }
 
-const bool kDepthwiseGradientsRegistered = RegisterDepthwiseGradients();
-
-}  // namespace
 }  // namespace aliquot::ops

@@ -168,7 +168,9 @@ void Register(OpDef op, Solver solve, StateItems state_items) {
   RegisterOp(std::move(op));
 }
 
-bool RegisterLinearAlgebra() {
+}  // namespace
+
+void RegisterLinearAlgebra() {
   Register({.name = "Cholesky", .forwards = {{0, 0}}}, Cholesky, SolutionItems);
   Register({.name = "MatrixDeterminant", .forwards = {{0, 0}}}, Determinant, DeterminantItems);
   Register({.name = "MatrixInverse", .attributes = {{"adjoint", 0}}, .forwards = {{0, 0}}}, Solve,
@@ -198,10 +200,6 @@ bool RegisterLinearAlgebra() {
             .attributes = {{"compute_v", 1}},
             .forwards = {{0, 1}}},
            SelfAdjointEig, EigItems);
-  return true;
 }
 
-const bool kLinearAlgebraRegistered = RegisterLinearAlgebra();
-
-}  // namespace
 }  // namespace aliquot::ops

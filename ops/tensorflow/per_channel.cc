@@ -306,7 +306,9 @@ struct GlobalNormGrad {
   bool scaled;
 };
 
-bool RegisterPerChannel() {
+}  // namespace
+
+void RegisterPerChannel() {
   const Attributes format = {{"data_format", "NHWC"}};
   RegisterOp({.name = "BiasAdd",
               .inputs = {2},
@@ -341,16 +343,13 @@ bool RegisterPerChannel() {
               .required_attributes = required,
               .forwards = {{0, 0}},
               .prepare = GlobalNorm::Prepare});
-  return RegisterOp({.name = "BatchNormWithGlobalNormalizationGrad",
-                     .inputs = {5},
-                     .outputs = {5},
-                     .attributes = global,
-                     .required_attributes = required,
-                     .forwards = {{0, 0}, {4, 0}, {1, 1}, {2, 2}, {3, 4}},
-                     .prepare = GlobalNormGrad::Prepare});
+  RegisterOp({.name = "BatchNormWithGlobalNormalizationGrad",
+              .inputs = {5},
+              .outputs = {5},
+              .attributes = global,
+              .required_attributes = required,
+              .forwards = {{0, 0}, {4, 0}, {1, 1}, {2, 2}, {3, 4}},
+              .prepare = GlobalNormGrad::Prepare});
 }
 
-const bool kPerChannelRegistered = RegisterPerChannel();
-
-}  // namespace
 }  // namespace aliquot::ops

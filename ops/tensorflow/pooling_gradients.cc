@@ -193,7 +193,9 @@ absl::StatusOr<Kernel> PrepareFractionalAvgPoolGrad(PrepareContext& node) {
   });
 }
 
-bool RegisterPoolingGradients() {
+}  // namespace
+
+void RegisterPoolingGradients() {
   const Attributes pooling = {{"ksize", Ints{}},
                               {"strides", Ints{}},
                               {"padding", ""},
@@ -219,14 +221,11 @@ bool RegisterPoolingGradients() {
                              {"seed2", 0}},
               .forwards = {{0, 0}},
               .prepare = PrepareFractionalAvgPool});
-  return RegisterOp({.name = "FractionalAvgPoolGrad",
-                     .inputs = {4},
-                     .attributes = {{"overlapping", 0}},
-                     .forwards = {{1, 0}},
-                     .prepare = PrepareFractionalAvgPoolGrad});
+  RegisterOp({.name = "FractionalAvgPoolGrad",
+              .inputs = {4},
+              .attributes = {{"overlapping", 0}},
+              .forwards = {{1, 0}},
+              .prepare = PrepareFractionalAvgPoolGrad});
 }
 
-const bool kPoolingGradientsRegistered = RegisterPoolingGradients();
-
-}  // namespace
 }  // namespace aliquot::ops

@@ -82,7 +82,7 @@ absl::Status ForEachRow(std::string_view text, char delimiter, int64_t line,
 }
 
 std::string TextCell(std::string text) {
-  if (LooksLikeFormula(text)) text.insert(0, "'");
+  if (LooksLikeFormula(text)) text.insert(text.begin(), '\'');
   if (text.find_first_of(",;\t\"\r\n") == std::string::npos) return text;
   std::string quoted(2 * text.size() + 2, '\0');
   quoted.resize(csv_write(quoted.data(), quoted.size(), text.data(), text.size()));

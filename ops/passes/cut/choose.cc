@@ -225,10 +225,10 @@ class Chooser {
   bool batch_is_cut_ = false;
 };
 
-const bool kCutRegistered =
-    RegisterPass({"cut", Phase::kCut, 0, [](Graph& graph, const ModelOptions& options) {
-                    return Chooser(graph, options).Run();
-                  }});
-
 }  // namespace
+
+absl::Status ChooseCuts(Graph& graph, const ModelOptions& options) {
+  return Chooser(graph, options).Run();
+}
+
 }  // namespace aliquot::ops::cut

@@ -1,4 +1,4 @@
-// Which ops can run piece by piece.
+// Which nodes can run piece by piece, by what their ops declare.
 //
 // A tensor is always cut along its leading axis, the first that is longer than 1, since those
 // pieces are runs of bytes: its samples, or at batch 1 its channels, heads or rows.
@@ -7,14 +7,9 @@
 #include <optional>
 #include <vector>
 
-#include "aliquot/runtime/graph.h"
+#include "ops/support/cuts.h"
 
 namespace aliquot::ops::cut {
-
-inline constexpr int kWhole = -1;
-
-// kWhole if there is none.
-int LeadingAxis(const Shape& shape);
 
 // Any share of the outputs follows from the same share of the inputs that are cut.
 struct Rule {

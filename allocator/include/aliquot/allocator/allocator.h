@@ -25,6 +25,18 @@ struct AllocatorStats {
   uint64_t failures = 0;
 };
 
+// How to move bytes that the host cannot touch, such as a GPU's. Both methods may be called from
+// any thread. They may return before the work is done if it is ordered with all other work on the
+// blocks, as it is on one stream: aliquot never waits, and reuses bytes once their handles are
+// gone.
+class DeviceAccess {
+ public:
+  virtual ~DeviceAccess() = default;
+  // The ranges do not overlap. Either may be the host's memory, which must be done with on return.
+  virtual void Copy(void* to, const void* from, size_t bytes) = 0;
+  virtual void Fill(void* to, uint8_t value, size_t bytes) = 0;
+};
+
 // A source of bytes. Every method may be called from any thread. An allocator must outlive the
 // blocks and tensors that came from it.
 class Allocator {
@@ -46,6 +58,10 @@ class Allocator {
 
   // Returns idle memory to the system, and says how many bytes that was.
   virtual size_t Trim() { return 0; }
+
+  // Null if the host can read and write the blocks. Otherwise they are touched only through this,
+  // which lives as long as the allocator.
+  virtual DeviceAccess* device_access() const { return nullptr; }
 };
 
 // The allocator used where none is given: the process's malloc for small blocks, and pages from the

@@ -10,6 +10,7 @@
 
 #include <cstdint>
 #include <iosfwd>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -25,7 +26,8 @@ inline constexpr ValueId kNoValue = -1;  // An optional input or output that is 
 inline constexpr int64_t kAnyDim = -1;   // A dimension of an input that each run may choose.
 
 // How the axes of a shape are to be read. A blocked image has the shape [N, C/b, H, W, b], so most
-// kernels need not know of it. Feeds, outputs and the tensors of users' kernels are always plain.
+// kernels need not know of it. Feeds and outputs are plain, and so are the tensors of an op that
+// does not declare otherwise.
 enum class Layout : uint8_t { kPlain, kBlocked };
 
 struct TensorType {
@@ -47,6 +49,8 @@ struct Value {
   std::optional<TensorType> type;  // Filled in by the runtime, unless it depends on values.
 };
 
+struct Graph;
+
 struct Node {
   std::string op;
   std::vector<ValueId> inputs;
@@ -56,6 +60,8 @@ struct Node {
   // Control edges: the producers of these values run first. They hold no handle on the values.
   std::vector<ValueId> after;
   Layout layout = Layout::kPlain;  // Of its outputs.
+  // The graphs that it runs, as If does its branches. They see only their own inputs.
+  std::vector<std::shared_ptr<const Graph>> bodies;
 };
 
 struct GraphInput {

@@ -28,6 +28,7 @@ namespace aliquot {
 
 namespace internal {
 class Step;
+struct BandContext;
 struct Instruction;
 struct PreparedNode;
 }  // namespace internal
@@ -159,6 +160,33 @@ enum class Views : uint8_t {
   kJoins,     // The inputs side by side, as in Concat.
 };
 
+// What an op's `cut` sees of a node whose outputs are to be made piece by piece, each piece being a
+// share of `axis`: their first axis that is longer than 1. Valid during the call only.
+struct CutContext {
+  static constexpr int kWhole = -1;
+
+  bool has_input(size_t index) const {
+    return index < node.inputs.size() && node.inputs[index] != kNoValue;
+  }
+  const Shape& input(size_t index) const { return graph.values[node.inputs[index]].type->shape; }
+  const Shape& output() const { return graph.values[node.outputs[0]].type->shape; }
+
+  // Says that a piece needs only the same share of this input, along `input_axis`. Every piece gets
+  // the other inputs whole. Always true, so that a rule can end in it.
+  bool CutInput(size_t index, int input_axis) {
+    if (has_input(index)) input_axes[index] = input_axis;
+    return true;
+  }
+
+  const Graph& graph;
+  const Node& node;
+  int axis;
+  std::vector<int> input_axes;
+  // Set it to the output's rows if each piece goes over all of some weights, which pays only for
+  // enough rows.
+  int64_t weighted_rows = 0;
+};
+
 struct OpDef {
   std::string name;
   Arity inputs;
@@ -174,6 +202,17 @@ struct OpDef {
   // Checks the inputs, states the outputs and returns the kernel for these shapes. It runs several
   // times for a node, so it should be cheap. The runtime adds the node's name to errors.
   std::function<absl::StatusOr<Kernel>(PrepareContext&)> prepare;
+
+  // Each element of its one output follows from the elements at the same place in the inputs, which
+  // broadcast. Such an op can be cut and coalesced, and is given blocked images, whose padding may
+  // hold any value.
+  bool coefficient_wise = false;
+  // Its one input may be a blocked image, and its output is then blocked too.
+  bool takes_blocked = false;
+  // For any other op that can run piece by piece: names the inputs that are cut, and returns
+  // whether each piece of the outputs then follows from the pieces of those. Null if it never does.
+  std::function<bool(CutContext&)> cut;
+  bool (*band)(internal::BandContext&) = nullptr;  // Not public.
 };
 
 // Adds an op for the life of the process; false if the name is taken. All three are thread-safe.

@@ -1,0 +1,129 @@
+// Every family of ops, and every pass in the order in which it runs. Each function is defined
+// beside its kernels or in passes/, and declared only here, so that adding one compiles little.
+#include "aliquot/runtime/pass.h"
+#include "ops/support/rewriter.h"
+
+namespace aliquot::ops {
+
+using GraphPass = absl::Status(Graph&, const ModelOptions&);
+using NodePass = void(Rewriter&);
+
+void RegisterAccumulation();
+void RegisterActivations();
+void RegisterArithmetic();
+void RegisterArrays();
+void RegisterCasts();
+void RegisterCoefficientwise();
+void RegisterCrossEntropy();
+void RegisterDepthwiseGradients();
+void RegisterGenerators();
+void RegisterIndexing();
+void RegisterLinearAlgebra();
+void RegisterLocalNorms();
+void RegisterNormalizations();
+void RegisterPad();
+void RegisterPerChannel();
+void RegisterPooling();
+void RegisterPoolingGradients();
+void RegisterRearrangements();
+void RegisterReductions();
+void RegisterReshapes();
+void RegisterResize();
+void RegisterScans();
+void RegisterScopeOps();
+void RegisterSlicing();
+
+GraphPass ChainAccumulations;
+NodePass ChainVariadicOp;
+GraphPass Coalesce;
+NodePass LowerBatchNormalization;
+GraphPass LowerScopes;
+
+namespace dnn {
+void RegisterBlockedOps();
+void RegisterConvolutions();
+void RegisterProducts();
+
+NodePass FoldAffineIntoConv;
+NodePass FuseEpilogue;
+NodePass FusePatterns;
+GraphPass KeepImagesBlocked;
+NodePass LowerGemm;
+NodePass PackWeights;
+}  // namespace dnn
+
+namespace cut {
+GraphPass ChooseCuts;
+}
+
+namespace {
+
+void RegisterFamilies() {
+  // elementwise/
+  RegisterActivations();
+  RegisterArithmetic();
+  RegisterCasts();
+  // tensor/
+  RegisterGenerators();
+  RegisterIndexing();
+  RegisterLocalNorms();
+  RegisterPad();
+  RegisterRearrangements();
+  RegisterReductions();
+  RegisterReshapes();
+  RegisterResize();
+  RegisterScans();
+  RegisterSlicing();
+  // dnn/
+  dnn::RegisterBlockedOps();
+  dnn::RegisterConvolutions();
+  dnn::RegisterProducts();
+  RegisterNormalizations();
+  RegisterPooling();
+  // scope/
+  RegisterScopeOps();
+  // tensorflow/
+  RegisterAccumulation();
+  RegisterArrays();
+  RegisterCoefficientwise();
+  RegisterCrossEntropy();
+  RegisterDepthwiseGradients();
+  RegisterLinearAlgebra();
+  RegisterPerChannel();
+  RegisterPoolingGradients();
+}
+
+auto OnEachNode(NodePass* visit) {
+  return [visit](Graph& graph, const ModelOptions&) { return Rewrite(graph, visit); };
+}
+
+// Users place their passes among these by Pass::order, so the numbers stay as they are.
+void RegisterPasses() {
+  using enum Phase;
+  const Pass passes[] = {
+      {"lower-scopes", kLower, 0, LowerScopes},
+      {"chain-accumulations", kLower, 10, ChainAccumulations},
+      // Last, since other lowerings may make ONNX's ops.
+      {"chain-variadic-ops", kLower, 100, OnEachNode(ChainVariadicOp)},
+      {"lower-batch-normalization", kLower, 100, OnEachNode(LowerBatchNormalization)},
+      {"lower-gemm", kLower, 100, OnEachNode(dnn::LowerGemm)},
+
+      {"fold-affine-into-conv", kSimplify, 0, OnEachNode(dnn::FoldAffineIntoConv)},
+      {"pack-weights", kSimplify, 10, OnEachNode(dnn::PackWeights)},
+
+      {"fuse-patterns", kFuse, -10, OnEachNode(dnn::FusePatterns)},
+      // After the fusions, which take activations into the nodes before them.
+      {"coalesce", kFuse, 1000, Coalesce},
+
+      {"keep-images-blocked", kLayout, 0, dnn::KeepImagesBlocked},
+      {"fuse-epilogues", kLayout, 10, OnEachNode(dnn::FuseEpilogue)},
+
+      {"cut", kCut, 0, cut::ChooseCuts},
+  };
+  for (const Pass& pass : passes) RegisterPass(pass);
+}
+
+const bool kBuiltinsRegistered = (RegisterFamilies(), RegisterPasses(), true);
+
+}  // namespace
+}  // namespace aliquot::ops
