@@ -48,9 +48,18 @@ struct ModelOptions {
   // nodes of the coefficient-wise ops named here are merged too.
   size_t bucket_bytes = size_t{128} << 20;
   std::vector<std::string> coalesce_ops;
+
+  // Caps `weight_bytes + state_bytes + cache_bytes + arena_bytes + unplanned_bytes` of each step.
+  // A model that cannot fit is refused when it is made, with the least that it needs.
+  std::optional<size_t> total_memory_limit;
+  size_t max_cache_bytes = size_t{16} << 20;  // For plans and generated code.
+  // If not empty, a folder in which the packed weights are kept, and from which they are mapped.
+  std::string cache_dir;
+  // If not null, holds the weights that are not mapped. It must outlive the model.
+  Allocator* weight_allocator = nullptr;
 };
 
-// What one step did. Weights, inputs and outputs are in none of the sizes.
+// What one step did, and what its model held. Inputs and outputs are only in `resident_bytes`.
 struct StepStats {
   size_t arena_bytes = 0;          // The planned arena: activations, layout copies and scratch.
   size_t unplanned_bytes = 0;      // The peak of such memory from anywhere else.
@@ -59,6 +68,12 @@ struct StepStats {
   size_t output_copied_bytes = 0;  // Moved to hand over outputs that had no storage of their own.
   int64_t forwarded = 0;           // Outputs written over an input.
   int64_t collectives = 0;         // Ops with side effects that ran: all-reduces.
+  size_t weight_bytes = 0;         // Constants in the process's own memory.
+  size_t mapped_bytes = 0;         // Constants mapped from `cache_dir`, resident or not.
+  size_t state_bytes = 0;          // The state, as far as it is written.
+  size_t cache_bytes = 0;          // Plans and generated code.
+  size_t resident_bytes = 0;       // The peak of the whole process, as the system counts it.
+  double plan_ms = 0;              // The time that went on planning and generating code.
 };
 
 struct StepResult {
@@ -89,6 +104,8 @@ class Model {
   // Checks the graph, folds its constants and packs its weights. Fails on a cycle or a malformed
   // node, and names all the unknown ops at once.
   static absl::StatusOr<Model> Create(Graph graph, ModelOptions options = {});
+  // The same for an ONNX file or a GraphDef, which is not read if `cache_dir` has its weights.
+  static absl::StatusOr<Model> Load(const std::string& path, ModelOptions options = {});
 
   Model(Model&&) noexcept;
   Model& operator=(Model&&) noexcept;
@@ -96,6 +113,8 @@ class Model {
 
   const std::vector<Input>& inputs() const;
   const std::vector<std::string>& output_names() const;
+  // What went wrong in loading without stopping it, such as a `cache_dir` that cannot be written.
+  const std::vector<std::string>& warnings() const;
 
   // Runs one step. The feeds are only read. The first step with new shapes also plans for them.
   absl::StatusOr<StepResult> Run(const Feeds& feeds, const RunOptions& options = {}) const;
