@@ -4,6 +4,7 @@ gtests = {
   'allocator': [[core_dep, jemalloc_dep], files(
     'allocator/allocator_test.cc',
     'allocator/arena_test.cc',
+    'allocator/fork_safe_mutex_test.cc',
   )],
   'guard': [core_dep, files(
     'allocator/guard/guard_test.cc',

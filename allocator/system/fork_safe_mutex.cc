@@ -2,46 +2,78 @@
 
 #include <pthread.h>
 
+#include <chrono>
 #include <set>
+#include <thread>
+#include <utility>
 
 namespace aliquot::internal {
-namespace {
 
-struct Registry {
-  std::mutex mutex;
-  std::set<std::mutex*> members;
+class ForkSafeMutex::Registry {
+ public:
+  static Registry& Get() {
+    static Registry* const registry = [] {
+      pthread_atfork([] { Get().LockAll(); }, [] { Get().UnlockAll(); },
+                     [] { Get().UnlockAllInChild(); });
+      return new Registry;
+    }();
+    return *registry;
+  }
+
+  void Add(ForkSafeMutex* member) {
+    const std::lock_guard lock(mutex_);
+    members_.insert(member);
+  }
+
+  void Remove(ForkSafeMutex* member) {
+    const std::lock_guard lock(mutex_);
+    members_.erase(member);
+  }
+
+ private:
+  static constexpr std::chrono::milliseconds kPatience{10};
+
+  // Nobody declares the order in which the mutexes nest. So if one does not come free, its holder
+  // may be waiting for one that we have, and we let go of all of them and start again.
+  void LockAll() {
+    while (!TryLockAll()) std::this_thread::sleep_for(kPatience / 10);
+  }
+
+  bool TryLockAll() {
+    mutex_.lock();
+    for (ForkSafeMutex* member : members_) {
+      if (member->handlers_.before) member->handlers_.before();
+    }
+    for (auto next = members_.begin(); next != members_.end(); ++next) {
+      // ThreadSanitizer understands a wait by the system's clock only.
+      if ((*next)->mutex_.try_lock_until(std::chrono::system_clock::now() + kPatience)) continue;
+      for (auto held = members_.begin(); held != next; ++held) (*held)->mutex_.unlock();
+      mutex_.unlock();
+      return false;
+    }
+    return true;
+  }
+
+  void UnlockAll() {
+    for (ForkSafeMutex* member : members_) member->mutex_.unlock();
+    mutex_.unlock();
+  }
+
+  void UnlockAllInChild() {
+    for (ForkSafeMutex* member : members_) {
+      if (member->handlers_.in_child) member->handlers_.in_child();
+    }
+    UnlockAll();
+  }
+
+  std::mutex mutex_;  // Guards `members_`. It is held from one handler to the next.
+  std::set<ForkSafeMutex*> members_;
 };
 
-Registry& TheRegistry();
-
-void LockAll() {
-  TheRegistry().mutex.lock();
-  for (std::mutex* member : TheRegistry().members) member->lock();
+ForkSafeMutex::ForkSafeMutex(ForkHandlers handlers) : handlers_(std::move(handlers)) {
+  Registry::Get().Add(this);
 }
 
-void UnlockAll() {
-  for (std::mutex* member : TheRegistry().members) member->unlock();
-  TheRegistry().mutex.unlock();
-}
-
-Registry& TheRegistry() {
-  static Registry* const registry = [] {
-    pthread_atfork(LockAll, UnlockAll, UnlockAll);
-    return new Registry;
-  }();
-  return *registry;
-}
-
-}  // namespace
-
-ForkSafeMutex::ForkSafeMutex() {
-  const std::lock_guard lock(TheRegistry().mutex);
-  TheRegistry().members.insert(this);
-}
-
-ForkSafeMutex::~ForkSafeMutex() {
-  const std::lock_guard lock(TheRegistry().mutex);
-  TheRegistry().members.erase(this);
-}
+ForkSafeMutex::~ForkSafeMutex() { Registry::Get().Remove(this); }
 
 }  // namespace aliquot::internal

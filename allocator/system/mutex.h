@@ -20,8 +20,8 @@ class ABSL_LOCKABLE Mutex {
   void lock() ABSL_EXCLUSIVE_LOCK_FUNCTION() { mutex_.lock(); }
   void unlock() ABSL_UNLOCK_FUNCTION() { mutex_.unlock(); }
 
- private:
-  std::mutex mutex_;
+ protected:
+  std::timed_mutex mutex_;
 };
 
 // Holds a Mutex, or a class derived from it, until the end of the scope.
