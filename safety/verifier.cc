@@ -12,20 +12,20 @@ namespace aliquot::internal {
 namespace {
 
 // Bytes of one block of memory: the arena, a region outside it, a feed or any other allocation.
-struct Range {
+struct Extent {
   int64_t block = -1;
   int64_t begin = 0;
   int64_t end = 0;
 
   int64_t bytes() const { return end - begin; }
-  Range Part(size_t offset, size_t bytes) const {
+  Extent Part(size_t offset, size_t bytes) const {
     const int64_t first = begin + static_cast<int64_t>(offset);
     return {block, first, first + static_cast<int64_t>(bytes)};
   }
-  bool Overlaps(const Range& other) const {
+  bool Overlaps(const Extent& other) const {
     return block == other.block && std::max(begin, other.begin) < std::min(end, other.end);
   }
-  bool operator==(const Range&) const = default;
+  bool operator==(const Extent&) const = default;
 };
 
 constexpr int64_t kArena = 0;  // The block of region r is r + 1.
@@ -33,7 +33,7 @@ constexpr int64_t kArena = 0;  // The block of region r is r + 1.
 // For each byte, the number of the write that touched it last.
 class LatestWrites {
  public:
-  void Set(const Range& range, size_t write) {
+  void Set(const Extent& range, size_t write) {
     if (range.bytes() <= 0) return;
     const auto last = Cut({range.block, range.end});
     runs_.erase(Cut({range.block, range.begin}), last);
@@ -41,7 +41,7 @@ class LatestWrites {
   }
 
   // Whether a write numbered `since` or later has touched `range`.
-  bool TouchedSince(const Range& range, size_t since) const {
+  bool TouchedSince(const Extent& range, size_t since) const {
     auto run = runs_.upper_bound({range.block, range.begin});
     if (run != runs_.begin()) --run;
     for (; run != runs_.end() && run->first < Address{range.block, range.end}; ++run) {
@@ -79,21 +79,23 @@ class Verifier {
         threads_(threads),
         values_(graph_.values.size()),
         slots_(program.slot_count, kNoValue),
-        next_block_(std::ssize(program.regions) + 1) {}
+        next_block_(std::ssize(program.regions) + 1) {
+    FindProducersAndLastReaders();
+  }
 
   CheckReport Run(std::span<const Tensor* const> feeds) && {
-    FindProducersAndLastReaders();
     for (ValueId value = 0; value < std::ssize(values_); ++value) {
       const Tensor& constant = graph_.values[value].constant;
       if (constant) Define(value, ReadOnly(constant.bytes()));
     }
     for (size_t i = 0; i < feeds.size(); ++i) {
-      if (feeds[i] != nullptr) Feed(graph_.inputs[i].value, program_.input_slots[i], *feeds[i]);
+      if (feeds[i] != nullptr)
+        Feed(graph_.inputs[i].value, program_.input_slots[i], feeds[i]->shape(), feeds[i]->bytes());
     }
     for (const Instruction& instruction : program_.instructions) Visit(instruction);
     current_ = nullptr;
     for (size_t i = 0; i < program_.outputs.size(); ++i) HandOver(static_cast<int>(i));
-    report_.nodes = std::ssize(program_.instructions);
+    report_.nodes += std::ssize(program_.instructions);
     return std::move(report_);
   }
 
@@ -102,14 +104,15 @@ class Verifier {
     const Instruction* producer = nullptr;
     const Instruction* first_reader = nullptr;
     const Instruction* last_reader = nullptr;
+    int reads = 0;
     bool is_output = false;
     bool defined = false;
-    Range range;
+    Extent range;
     size_t since = 0;  // The first write that may not touch it.
   };
   struct Write {
     const Instruction* writer;
-    Range range;
+    Extent range;
     ValueId value;
     ValueId over;  // The input, for a write in place.
   };
@@ -152,36 +155,40 @@ class Verifier {
         if (value == kNoValue) continue;
         if (values_[value].first_reader == nullptr) values_[value].first_reader = &instruction;
         values_[value].last_reader = &instruction;
+        ++values_[value].reads;
       }
     }
-    for (const ValueId value : graph_.outputs) values_[value].is_output = true;
+    for (const ValueId value : graph_.outputs) {
+      values_[value].is_output = true;
+      ++values_[value].reads;
+    }
   }
 
-  Range NewBlock(size_t bytes) { return Range{next_block_++}.Part(0, bytes); }
-  Range ReadOnly(size_t bytes) {
+  Extent NewBlock(size_t bytes) { return Extent{next_block_++}.Part(0, bytes); }
+  Extent ReadOnly(size_t bytes) {
     read_only_.insert(next_block_);
     return NewBlock(bytes);
   }
 
-  void Define(ValueId value, const Range& range) {
+  void Define(ValueId value, const Extent& range) {
     if (value == kNoValue) return;
     values_[value].defined = true;
     values_[value].range = range;
     values_[value].since = writes_.size();
   }
 
-  void Store(const Range& range, ValueId value, ValueId over = kNoValue) {
+  void Store(const Extent& range, ValueId value, ValueId over = kNoValue) {
     latest_.Set(range, writes_.size());
     writes_.push_back({current_, range, value, over});
   }
 
-  void Feed(ValueId value, int slot, const Tensor& feed) {
+  void Feed(ValueId value, int slot, const Shape& shape, size_t bytes) {
     const auto& planned = graph_.values[value].type;
-    if (planned && planned->shape != feed.shape()) {
+    if (planned && planned->shape != shape) {
       Add(Hazard::kStaleShapes, values_[value].first_reader, kNoValue, value,
-          Text("was planned for ", *planned, ", but is fed ", feed.shape()));
+          Text("was planned for ", *planned, ", but is fed ", shape));
     }
-    Define(value, ReadOnly(planned ? planned->bytes() : feed.bytes()));
+    Define(value, ReadOnly(planned ? planned->bytes() : bytes));
     if (slot >= 0) slots_[slot] = value;
   }
 
@@ -222,21 +229,21 @@ class Verifier {
     finding.reader = CurrentReader();
   }
 
-  Range RangeOf(int index) const {
+  Extent RangeOf(int index) const {
     const Region& region = program_.regions[index];
     const bool in_arena = region.place == Place::kArena;
-    return Range{in_arena ? kArena : index + 1, in_arena ? region.arena_offset : 0}.Part(
+    return Extent{in_arena ? kArena : index + 1, in_arena ? region.arena_offset : 0}.Part(
         0, region.bytes);
   }
 
   // The bytes that the executor takes for an allocation with this home.
-  Range Allocate(const Home& home, size_t bytes, size_t alignment, ValueId value) {
+  Extent Allocate(const Home& home, size_t bytes, size_t alignment, ValueId value) {
     if (!home.allocated) return NewBlock(bytes);
     const auto blame = [&](Hazard hazard, std::string cause) {
       Add(hazard, current_, value, value, std::move(cause));
     };
     const Region& region = program_.regions[home.region];
-    Range room = RangeOf(home.region);
+    Extent room = RangeOf(home.region);
     if (region.scope) {
       const auto field = static_cast<size_t>(home.field_id - region.scope_id - 1);
       if (field >= region.scope->fields().size() || !fields_taken_.insert(home.field_id).second) {
@@ -245,9 +252,9 @@ class Verifier {
       }
       room = room.Part(region.scope->fields()[field].offset, region.scope->fields()[field].bytes);
     }
-    const Range range = room.Part(0, bytes);
-    const Range bounds =
-        room.block == kArena ? Range{kArena}.Part(0, program_.arena_bytes) : RangeOf(home.region);
+    const Extent range = room.Part(0, bytes);
+    const Extent bounds =
+        room.block == kArena ? Extent{kArena}.Part(0, program_.arena_bytes) : RangeOf(home.region);
     if (range.end > room.end) {
       blame(Hazard::kTooSmall, Text("needs ", bytes, " bytes, but is given ", room.bytes()));
     } else if (range.begin < bounds.begin || range.end > bounds.end) {
@@ -260,8 +267,8 @@ class Verifier {
     return range;
   }
 
-  Range AllocateAndStore(const Home& home, const TensorType& type, ValueId value) {
-    const Range range = Allocate(home, type.bytes(), SizeOf(type.dtype), value);
+  Extent AllocateAndStore(const Home& home, const TensorType& type, ValueId value) {
+    const Extent range = Allocate(home, type.bytes(), SizeOf(type.dtype), value);
     Store(range, value);
     return range;
   }
@@ -315,11 +322,35 @@ class Verifier {
     }
     for (const Result& result : instruction.outputs) {
       slots_[result.slot] = result.value;
+      if (result.value != kNoValue && result.reads != values_[result.value].reads) {
+        Blame(Hazard::kRecycledWhileLive, result, "miscounts the readers of its output");
+      }
       if (result.value == kNoValue || values_[result.value].defined) continue;
       const auto& type = graph_.values[result.value].type;
       Define(result.value, NewBlock(type ? type->bytes() : 0));
     }
-    for (const int slot : instruction.dead_slots) slots_[slot] = kNoValue;
+    for (const auto& body : instruction.bodies) VisitBody(*body);
+  }
+
+  // A body sees only its own inputs and the node's scratch, so it is verified on its own.
+  void VisitBody(const Program& body) {
+    if (current_->kernel && body.arena_bytes > current_->scratch_bytes) {
+      Add(Hazard::kTooSmall, current_, kNoValue, kNoValue, "has less scratch than its body needs");
+    }
+    Verifier inner(body, threads_);
+    for (size_t i = 0; i < body.input_slots.size(); ++i) {
+      const ValueId input = body.graph.inputs[i].value;
+      if (body.input_slots[i] >= 0)
+        inner.Feed(input, body.input_slots[i], body.graph.values[input].type->shape, 0);
+    }
+    CheckReport found = std::move(inner).Run({});
+    report_.nodes += found.nodes;
+    report_.reads_proved += found.reads_proved;
+    report_.unplanned_nodes += found.unplanned_nodes;
+    for (Finding& finding : found.findings) {
+      finding.node = Text(current_->node->name, "/", finding.node);
+      if (report_.findings.size() < kMaxFindings) report_.findings.push_back(std::move(finding));
+    }
   }
 
   // It may view or overwrite the operands that it is told no plan and no later node depends on.
@@ -346,7 +377,7 @@ class Verifier {
         Define(result.value, ReadOnly(result.constant.bytes()));
       } else if (result.view_of >= 0 && result.copied == Reason::kNone &&
                  result.type->bytes() > 0) {
-        const Range& source = values_[instruction.inputs[result.view_of].value].range;
+        const Extent& source = values_[instruction.inputs[result.view_of].value].range;
         Define(result.value, source.Part(result.view_offset, result.type->bytes()));
       }
     }
@@ -377,7 +408,7 @@ class Verifier {
     const Operand& operand = current_->inputs[result.forward_from];
     Read(operand);
     const TensorType& type = *graph_.values[operand.value].type;
-    const Range range = values_[operand.value].range;
+    const Extent range = values_[operand.value].range;
     const auto blame = [&](Hazard hazard, std::string cause) {
       Add(hazard, current_, result.value, operand.value, std::move(cause));
     };
@@ -397,8 +428,8 @@ class Verifier {
 
   void Join(const Result& result) {
     if (result.home.region < 0) return Blame(Hazard::kWrongPlace, result, "has nowhere to join");
-    const Range region = RangeOf(result.home.region);
-    const Range whole = region.Part(result.home.offset, result.type->bytes());
+    const Extent region = RangeOf(result.home.region);
+    const Extent whole = region.Part(result.home.offset, result.type->bytes());
     if (whole.begin < region.begin || whole.end > region.end) {
       return Blame(Hazard::kTooSmall, result, "joins more bytes than its region has");
     }
@@ -411,9 +442,9 @@ class Verifier {
         Add(Hazard::kEmptyPart, current_, result.value, part.value, "gives an empty part a slot");
         continue;
       }
-      const Range slot = whole.Part((*current_->join_offsets)[i], type.bytes());
+      const Extent slot = whole.Part((*current_->join_offsets)[i], type.bytes());
       const bool copied = part.copied != Reason::kNone;
-      const Range found =
+      const Extent found =
           copied ? AllocateAndStore(part.copy_home, type, result.value) : values_[part.value].range;
       if (found != slot) {
         const Instruction* producer = values_[part.value].producer;

@@ -1,33 +1,44 @@
-// The runtime's way into scopes, whose layouts and backings it decides itself.
+// How the executor speaks to a ScopedAllocatorContainer. Its plan has chosen the layouts and the
+// backings, and has checked that the parts fit.
 #pragma once
 
 #include <span>
+
+#include <absl/functional/function_ref.h>
 
 #include "aliquot/scoped/scoped_allocator.h"
 #include "scoped/storage.h"
 
 namespace aliquot::internal {
 
-// The bytes of a storage from `base` on.
+// The bytes of a storage from `base` on. A scope on it owns none of them: each field takes its
+// range only while it is live, and AllocateField fails with kFailedPrecondition if a live tensor is
+// in the way.
 struct Backing {
   StoragePin storage;
   int64_t base = 0;
 };
 
-struct PlannedScopes {
-  // Fields may share bytes if they are not live together.
-  static ScopeLayout Layout(DType dtype, std::vector<ScopeLayout::Field> fields, size_t bytes) {
-    return {dtype, std::move(fields), bytes};
-  }
-
-  // Adds a scope that owns no bytes: each field takes its range of `backing` only while it is live.
-  // AllocateField fails with kFailedPrecondition if a live tensor is in the way.
-  static absl::Status AddScope(ScopedAllocatorContainer& container, int64_t scope_id,
-                               const ScopeLayout& layout, Backing backing);
+// What Concat makes: the parts at their offsets, which rise, and zeros between them.
+struct Whole {
+  std::span<const Tensor* const> parts;
+  std::span<const size_t> offsets;
+  DType dtype;
+  const Shape& shape;
 };
 
-// Fills `whole` with the parts at their offsets and zeros between them: a join the slow way.
-void CopyParts(std::span<const Tensor* const> parts, std::span<const size_t> offsets,
-               Tensor& whole);
+// What Split makes: the bytes of `whole` from `offset` on.
+struct Part {
+  const Tensor& whole;
+  size_t offset;
+  const Shape& shape;
+};
+
+// Where the result of either goes if it cannot be a view, or may not.
+struct OrElse {
+  bool may_share;
+  absl::FunctionRef<absl::StatusOr<Tensor>()> allocate;
+  bool copied = false;  // Set if it came to that.
+};
 
 }  // namespace aliquot::internal

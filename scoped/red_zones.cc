@@ -1,7 +1,6 @@
 #include "aliquot/scoped/red_zones.h"
 
 #include "aliquot/allocator/status.h"
-#include "scoped/planned_scopes.h"
 
 namespace aliquot {
 
@@ -15,7 +14,7 @@ absl::StatusOr<ScopeLayout> WithRedZones(const ScopeLayout& layout, size_t bytes
       return Invalid("with red zones, the scope is past the limit of ", kMaxTensorBytes, " bytes");
     }
   }
-  return internal::PlannedScopes::Layout(layout.dtype(), std::move(fields), end);
+  return ScopeLayout({}, layout.dtype(), std::move(fields), end);
 }
 
 }  // namespace aliquot

@@ -1,7 +1,6 @@
 #include "aliquot/scoped/scoped_allocator.h"
 
 #include <atomic>
-#include <cstring>
 #include <limits>
 
 #include "aliquot/allocator/status.h"
@@ -10,9 +9,10 @@
 namespace aliquot {
 
 using internal::Backing;
+using internal::Lock;
 using internal::Storage;
 
-ScopeLayout::ScopeLayout(DType dtype, std::vector<Field> fields, size_t bytes)
+ScopeLayout::ScopeLayout(internal::Unchecked, DType dtype, std::vector<Field> fields, size_t bytes)
     : dtype_(dtype),
       fields_(std::make_shared<const std::vector<Field>>(std::move(fields))),
       bytes_(bytes) {}
@@ -31,7 +31,7 @@ absl::StatusOr<ScopeLayout> ScopeLayout::Aligned(DType dtype, const std::vector<
       return Invalid("the scope's size overflows the limit of ", kMaxTensorBytes, " bytes");
     }
   }
-  return ScopeLayout(dtype, std::move(fields), end);
+  return ScopeLayout({}, dtype, std::move(fields), end);
 }
 
 absl::StatusOr<ScopeLayout> ScopeLayout::Padded(DType dtype, const std::vector<Shape>& shapes) {
@@ -58,14 +58,15 @@ struct ScopedAllocatorContainer::State {
   explicit State(Allocator& allocator) : allocator(allocator) {}
 
   // The scope whose own id or field ids include `id`.
-  std::map<int64_t, Scope>::iterator Owner(int64_t id) {
+  std::map<int64_t, Scope>::iterator Owner(int64_t id) ALIQUOT_REQUIRES(mutex) {
     auto next = scopes.upper_bound(id);
     if (next == scopes.begin()) return scopes.end();
     --next;
     return id - next->first <= std::ssize(next->second.handed_out) ? next : scopes.end();
   }
 
-  absl::Status CheckIdsAreFree(int64_t scope_id, const ScopeLayout& layout) {
+  absl::Status CheckIdsAreFree(int64_t scope_id, const ScopeLayout& layout)
+      ALIQUOT_REQUIRES(mutex) {
     const int64_t count = std::ssize(layout.fields());
     if (scope_id < 0 || scope_id > std::numeric_limits<int64_t>::max() - count) {
       return Invalid("the scope id ", scope_id, " is out of range");
@@ -79,12 +80,13 @@ struct ScopedAllocatorContainer::State {
                                          ", already registered in this step"));
   }
 
-  void Add(int64_t scope_id, const ScopeLayout& layout, int calls, Backing backing) {
+  void Add(int64_t scope_id, const ScopeLayout& layout, int calls, Backing backing)
+      ALIQUOT_REQUIRES(mutex) {
     scopes.emplace(scope_id, Scope{layout, calls, std::vector<bool>(layout.fields().size()),
                                    std::move(backing)});
   }
 
-  absl::StatusOr<FieldRef> FindFreeField(int64_t id) {
+  absl::StatusOr<FieldRef> FindFreeField(int64_t id) ALIQUOT_REQUIRES(mutex) {
     const auto owner = Owner(id);
     if (owner == scopes.end()) return absl::NotFoundError(Text("no scope has the field id ", id));
     auto& [scope_id, scope] = *owner;
@@ -98,7 +100,7 @@ struct ScopedAllocatorContainer::State {
   }
 
   // Uses up the field, and gives the place where it starts.
-  absl::StatusOr<Backing> Take(FieldRef ref) {
+  absl::StatusOr<Backing> Take(FieldRef ref) ALIQUOT_REQUIRES(mutex) {
     Scope& scope = *ref.scope;
     if (!scope.backing.storage) {
       ALIQUOT_ASSIGN_OR_RETURN(scope.backing.storage,
@@ -111,7 +113,7 @@ struct ScopedAllocatorContainer::State {
   }
 
   absl::StatusOr<Tensor> AllocateField(int64_t id, const Shape* shape) {
-    const std::lock_guard lock(mutex);
+    const Lock lock(mutex);
     ALIQUOT_ASSIGN_OR_RETURN(const FieldRef ref, FindFreeField(id));
     const DType dtype = ref.scope->layout.dtype();
     if (shape != nullptr) {
@@ -129,7 +131,7 @@ struct ScopedAllocatorContainer::State {
   }
 
   absl::StatusOr<ScopeLayout> LayoutOf(int64_t scope_id) {
-    const std::lock_guard lock(mutex);
+    const Lock lock(mutex);
     const auto found = scopes.find(scope_id);
     if (found == scopes.end()) return absl::NotFoundError(Text("no scope has the id ", scope_id));
     return found->second.layout;
@@ -137,8 +139,8 @@ struct ScopedAllocatorContainer::State {
 
   Allocator& allocator;
   std::atomic<size_t> copied_bytes = 0;
-  std::mutex mutex;  // Guards `scopes`.
-  std::map<int64_t, Scope> scopes;
+  internal::Mutex mutex;
+  std::map<int64_t, Scope> scopes ALIQUOT_GUARDED_BY(mutex);
 };
 
 ScopedAllocatorContainer::ScopedAllocatorContainer(Allocator& allocator)
@@ -150,7 +152,7 @@ absl::Status ScopedAllocatorContainer::AddScope(int64_t scope_id, const ScopeLay
                                                 const ScopeOptions& options) {
   const int calls = options.expected_call_count.value_or(layout.fields().size());
   if (calls < 1) return Invalid("scope ", scope_id, " has an expected call count of ", calls);
-  const std::lock_guard lock(state_->mutex);
+  const Lock lock(state_->mutex);
   ALIQUOT_RETURN_IF_ERROR(state_->CheckIdsAreFree(scope_id, layout));
   Backing backing;
   if (options.parent_field) {
@@ -164,6 +166,14 @@ absl::Status ScopedAllocatorContainer::AddScope(int64_t scope_id, const ScopeLay
     ALIQUOT_ASSIGN_OR_RETURN(backing, state_->Take(parent));
   }
   state_->Add(scope_id, layout, calls, std::move(backing));
+  return absl::OkStatus();
+}
+
+absl::Status ScopedAllocatorContainer::AddScope(int64_t scope_id, Backing backing,
+                                                const ScopeLayout& layout) {
+  const Lock lock(state_->mutex);
+  ALIQUOT_RETURN_IF_ERROR(state_->CheckIdsAreFree(scope_id, layout));
+  state_->Add(scope_id, layout, static_cast<int>(layout.fields().size()), std::move(backing));
   return absl::OkStatus();
 }
 
@@ -187,7 +197,6 @@ absl::StatusOr<Tensor> ScopedAllocatorContainer::Concat(int64_t scope_id,
   const std::vector<Tensor> held = std::move(fields);
   absl::InlinedVector<const Tensor*, 8> parts;
   absl::InlinedVector<size_t, 8> offsets;
-  size_t field_bytes = 0;
   for (const ScopeLayout::Field& field : layout.fields()) {
     const Tensor& part = held[parts.size()];
     if (!part || part.dtype() != layout.dtype() || part.bytes() != field.bytes) {
@@ -196,13 +205,31 @@ absl::StatusOr<Tensor> ScopedAllocatorContainer::Concat(int64_t scope_id,
     }
     parts.push_back(&part);
     offsets.push_back(field.offset);
-    field_bytes += field.bytes;
   }
-  if (Tensor view = Storage::Join(parts, offsets, layout.dtype(), {layout.elements()})) return view;
-  ALIQUOT_ASSIGN_OR_RETURN(
-      Tensor copy, Tensor::Allocate(layout.dtype(), {layout.elements()}, state_->allocator));
-  internal::CopyParts(parts, offsets, copy);
-  state_->copied_bytes += field_bytes;
+  const Shape flat = {layout.elements()};
+  const auto allocate = [&] { return Tensor::Allocate(layout.dtype(), flat, state_->allocator); };
+  internal::OrElse or_else{/*may_share=*/true, allocate};
+  return Concat({parts, offsets, layout.dtype(), flat}, or_else);
+}
+
+absl::StatusOr<Tensor> ScopedAllocatorContainer::Concat(const internal::Whole& whole,
+                                                        internal::OrElse& or_else) {
+  const auto& [parts, offsets, dtype, shape] = whole;
+  if (or_else.may_share) {
+    if (Tensor view = Storage::Join(parts, offsets, dtype, shape)) return view;
+  }
+  or_else.copied = true;
+  ALIQUOT_ASSIGN_OR_RETURN(Tensor copy, or_else.allocate());
+  size_t filled = 0;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const size_t bytes = parts[i]->bytes();
+    if (bytes == 0) continue;
+    Storage::Zero(copy, filled, offsets[i] - filled);
+    Storage::Copy(copy, offsets[i], *parts[i], 0, bytes);
+    state_->copied_bytes += bytes;
+    filled = offsets[i] + bytes;
+  }
+  Storage::Zero(copy, filled, copy.bytes() - filled);
   return copy;
 }
 
@@ -222,6 +249,16 @@ absl::StatusOr<std::vector<Tensor>> ScopedAllocatorContainer::Split(int64_t scop
   return views;
 }
 
+absl::StatusOr<Tensor> ScopedAllocatorContainer::Split(const internal::Part& part,
+                                                       internal::OrElse& or_else) {
+  if (or_else.may_share) return Storage::View(part.whole, part.offset, part.shape);
+  or_else.copied = true;
+  ALIQUOT_ASSIGN_OR_RETURN(Tensor copy, or_else.allocate());
+  Storage::Copy(copy, 0, part.whole, part.offset, copy.bytes());
+  state_->copied_bytes += copy.bytes();
+  return copy;
+}
+
 size_t ScopedAllocatorContainer::copied_bytes() const { return state_->copied_bytes; }
 
 std::shared_ptr<ScopedAllocatorContainer> ScopedAllocatorMgr::GetContainer(int64_t step_id) {
@@ -237,33 +274,8 @@ void ScopedAllocatorMgr::Cleanup(int64_t step_id) {
   if (entry.empty()) return;
   // Whoever still holds the container must not keep its backings.
   ScopedAllocatorContainer::State& state = *entry.mapped()->state_;
-  const std::lock_guard container_lock(state.mutex);
+  const Lock container_lock(state.mutex);
   state.scopes.clear();
 }
 
-namespace internal {
-
-absl::Status PlannedScopes::AddScope(ScopedAllocatorContainer& container, int64_t scope_id,
-                                     const ScopeLayout& layout, Backing backing) {
-  ScopedAllocatorContainer::State& state = *container.state_;
-  const std::lock_guard lock(state.mutex);
-  ALIQUOT_RETURN_IF_ERROR(state.CheckIdsAreFree(scope_id, layout));
-  state.Add(scope_id, layout, static_cast<int>(layout.fields().size()), std::move(backing));
-  return absl::OkStatus();
-}
-
-void CopyParts(std::span<const Tensor* const> parts, std::span<const size_t> offsets,
-               Tensor& whole) {
-  size_t filled = 0;
-  for (size_t i = 0; i < parts.size(); ++i) {
-    const size_t bytes = parts[i]->bytes();
-    if (bytes == 0) continue;
-    std::memset(whole.raw() + filled, 0, offsets[i] - filled);
-    std::memcpy(whole.raw() + offsets[i], parts[i]->raw(), bytes);
-    filled = offsets[i] + bytes;
-  }
-  std::memset(whole.raw() + filled, 0, whole.bytes() - filled);
-}
-
-}  // namespace internal
 }  // namespace aliquot

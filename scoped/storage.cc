@@ -35,7 +35,8 @@ absl::StatusOr<Storage*> Storage::New(size_t bytes, Allocator& allocator) {
   }
   auto* storage = new Storage(static_cast<std::byte*>(data), bytes);
   storage->allocator_ = &allocator;
-  storage->fenced_ = kMemoryToolIsWatching;
+  storage->device_ = allocator.device_access();
+  storage->fenced_ = kMemoryToolIsWatching && storage->device_ == nullptr;
   return storage;
 }
 
@@ -63,7 +64,7 @@ void Storage::Unref() {
 
 absl::StatusOr<StoragePin> Storage::Allocate(size_t bytes, Allocator& allocator) {
   ALIQUOT_ASSIGN_OR_RETURN(Storage * storage, New(bytes, allocator));
-  storage->guard_ = dynamic_cast<GuardAllocator*>(&allocator);
+  if (storage->device_ == nullptr) storage->guard_ = dynamic_cast<GuardAllocator*>(&allocator);
   storage->fenced_ |= storage->guard_ != nullptr;
   if (storage->fenced_) storage->Fence(0, static_cast<int64_t>(bytes));
   return storage->Pin();
@@ -72,6 +73,7 @@ absl::StatusOr<StoragePin> Storage::Allocate(size_t bytes, Allocator& allocator)
 StoragePin Storage::Adopt(const Tensor& tensor) {
   auto* storage = new Storage(tensor.data_, tensor.bytes());
   storage->owner_ = std::make_shared<Tensor>(tensor);
+  storage->device_ = Of(tensor).device_;
   return storage->Pin();
 }
 
@@ -110,7 +112,7 @@ Tensor Storage::AddBuffer(int64_t begin, int64_t end, bool overlapped, DType dty
 void Storage::Remove(Buffer* buffer) {
   // With the last reference and nobody watching, there is nothing to keep track of.
   if (references_.load(std::memory_order_acquire) > 1 || observer_ || fenced_) {
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     buffers_.Erase(buffer);
     buffers_.ForEachGap(buffer->begin, buffer->end,
                         [this](int64_t begin, int64_t end) { Vacate(begin, end); });
@@ -148,7 +150,7 @@ Tensor Storage::Claim(int64_t offset, DType dtype, Shape shape) {
   const int64_t end = offset + BytesOf(dtype, shape);
   if (end == offset) return EmptyTensor(dtype, std::move(shape));
   if (offset < 0 || end > static_cast<int64_t>(bytes_)) return {};
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   if (buffers_.Overlaps(offset, end)) return {};
   Occupy(offset, end);
   return AddBuffer(offset, end, /*overlapped=*/false, dtype, std::move(shape));
@@ -164,7 +166,7 @@ Tensor Storage::View(const Tensor& source, size_t offset, Shape shape) {
   if (bytes == 0) return EmptyTensor(source.dtype_, std::move(shape));
   Storage& storage = *parent->storage_;
   const int64_t begin = parent->begin + static_cast<int64_t>(offset);
-  const std::lock_guard lock(storage.mutex_);
+  const Lock lock(storage.mutex_);
   parent->maybe_overlapped_.store(true, std::memory_order_relaxed);
   return storage.AddBuffer(begin, begin + bytes, /*overlapped=*/true, source.dtype_,
                            std::move(shape));
@@ -196,18 +198,36 @@ Tensor Storage::Join(std::span<const Tensor* const> parts, std::span<const size_
   }
   if (covered < bytes) padding.emplace_back(base + covered, base + bytes);
 
-  const std::lock_guard lock(storage->mutex_);
+  const Lock lock(storage->mutex_);
   for (const auto& [begin, end] : padding) {
     if (storage->place_ == Place::kReadOnly || storage->buffers_.Overlaps(begin, end)) return {};
   }
   for (const auto& [begin, end] : padding) {
     storage->Occupy(begin, end);
-    std::memset(storage->data_ + begin, 0, end - begin);
+    storage->Zero(begin, end);
   }
   for (const Tensor* part : parts) {
     part->buffer_->maybe_overlapped_.store(true, std::memory_order_relaxed);
   }
   return storage->AddBuffer(base, base + bytes, /*overlapped=*/true, dtype, std::move(shape));
+}
+
+void Storage::Copy(Tensor& to, size_t to_offset, const Tensor& from, size_t from_offset,
+                   size_t bytes) {
+  if (bytes == 0) return;
+  DeviceAccess* device = Of(to).device_ != nullptr ? Of(to).device_ : Of(from).device_;
+  if (device != nullptr) return device->Copy(to.data_ + to_offset, from.data_ + from_offset, bytes);
+  std::memcpy(to.data_ + to_offset, from.data_ + from_offset, bytes);
+}
+
+void Storage::Zero(Tensor& tensor, size_t offset, size_t bytes) {
+  const int64_t begin = tensor.buffer_->begin + static_cast<int64_t>(offset);
+  if (bytes > 0) Of(tensor).Zero(begin, begin + static_cast<int64_t>(bytes));
+}
+
+void Storage::Zero(int64_t begin, int64_t end) {
+  if (device_ != nullptr) return device_->Fill(data_ + begin, 0, end - begin);
+  std::memset(data_ + begin, 0, end - begin);
 }
 
 Reason Storage::WhyNotExclusive(const Tensor& tensor) {
@@ -218,7 +238,7 @@ Reason Storage::WhyNotExclusive(const Tensor& tensor) {
   if (buffer->handles_.load(std::memory_order_acquire) != 1) return Reason::kOtherHandle;
   // A new overlap needs a handle on this buffer, or on one that overlaps it already.
   if (!buffer->maybe_overlapped_.load(std::memory_order_relaxed)) return Reason::kNone;
-  const std::lock_guard lock(storage.mutex_);
+  const Lock lock(storage.mutex_);
   if (storage.buffers_.Overlaps(buffer->begin, buffer->end, buffer)) {
     return Reason::kOverlapsLiveView;
   }
@@ -227,11 +247,12 @@ Reason Storage::WhyNotExclusive(const Tensor& tensor) {
 }
 
 void Storage::Observe(std::shared_ptr<StorageObserver> observer, Place place) {
-  const std::lock_guard lock(mutex_);
-  const auto for_each_live_range = [this](auto visit) {
+  const Lock lock(mutex_);
+  const IntervalTree& buffers = buffers_;
+  const auto for_each_live_range = [&](auto visit) {
     const auto size = static_cast<int64_t>(bytes_);
     int64_t live_from = 0;
-    buffers_.ForEachGap(0, size, [&](int64_t begin, int64_t end) {
+    buffers.ForEachGap(0, size, [&](int64_t begin, int64_t end) {
       if (begin > live_from) visit(data_ + live_from, begin - live_from);
       live_from = end;
     });

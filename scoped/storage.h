@@ -5,10 +5,10 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
 #include <span>
 
 #include "aliquot/scoped/tensor.h"
+#include "allocator/system/mutex.h"
 #include "scoped/interval_tree.h"
 
 namespace aliquot {
@@ -71,6 +71,12 @@ class Storage {
   static Tensor Join(std::span<const Tensor* const> parts, std::span<const size_t> offsets,
                      DType dtype, Shape shape);
 
+  // The only ways in which scoped/ touches a tensor's bytes, which may be a device's. The offsets
+  // are in bytes, and the caller has checked that the ranges fit.
+  static void Copy(Tensor& to, size_t to_offset, const Tensor& from, size_t from_offset,
+                   size_t bytes);
+  static void Zero(Tensor& tensor, size_t offset, size_t bytes);
+
   // Of a tensor that is not null.
   static Storage& Of(const Tensor& tensor) { return *tensor.buffer_->storage_; }
   static Reason WhyNotExclusive(const Tensor& tensor);
@@ -91,17 +97,20 @@ class Storage {
   static absl::StatusOr<Storage*> New(size_t bytes, Allocator& allocator);
   StoragePin Pin();
   void Unref();
-  Tensor Cover(DType dtype, Shape shape);
-  Tensor AddBuffer(int64_t begin, int64_t end, bool overlapped, DType dtype, Shape shape);
+  Tensor Cover(DType dtype, Shape shape) ABSL_NO_THREAD_SAFETY_ANALYSIS;  // Nobody else has it yet.
+  Tensor AddBuffer(int64_t begin, int64_t end, bool overlapped, DType dtype, Shape shape)
+      ALIQUOT_REQUIRES(mutex_);
   void Remove(Buffer* buffer);
   void Occupy(int64_t begin, int64_t end);
   void Vacate(int64_t begin, int64_t end);
+  void Zero(int64_t begin, int64_t end);
   void Fence(int64_t begin, int64_t end);
   void Unfence(int64_t begin, int64_t end);
 
   std::byte* const data_;
   const size_t bytes_;
   Allocator* allocator_ = nullptr;  // Null if the memory is someone else's.
+  DeviceAccess* device_ = nullptr;  // Null if the host may touch it.
   GuardAllocator* guard_ = nullptr;
   bool fenced_ = false;  // Whether anyone watches the free bytes.
   std::shared_ptr<const void> owner_;
@@ -109,9 +118,9 @@ class Storage {
   std::atomic<int64_t> references_ = 1;
   Buffer whole_;  // Saves a plain tensor a second allocation.
 
-  std::mutex mutex_;  // Guards what follows.
-  IntervalTree buffers_;
-  std::shared_ptr<StorageObserver> observer_;
+  Mutex mutex_;
+  IntervalTree buffers_ ALIQUOT_GUARDED_BY(mutex_);
+  std::shared_ptr<StorageObserver> observer_;  // Set under the lock, by whoever runs the step.
 };
 
 }  // namespace aliquot::internal

@@ -1,7 +1,5 @@
 #include "aliquot/scoped/tensor.h"
 
-#include <cstring>
-
 #include "aliquot/allocator/status.h"
 #include "scoped/storage.h"
 
@@ -62,7 +60,7 @@ absl::StatusOr<Tensor> Tensor::Slice(int64_t begin, int64_t end) const {
 absl::StatusOr<Tensor> Tensor::Clone(Allocator& allocator) const {
   if (buffer_ == nullptr) return Tensor();
   ALIQUOT_ASSIGN_OR_RETURN(Tensor copy, Allocate(dtype_, shape_, allocator));
-  if (bytes() > 0) std::memcpy(copy.data_, data_, bytes());
+  Storage::Copy(copy, 0, *this, 0, bytes());
   return copy;
 }
 

@@ -6,7 +6,6 @@
 #include "runtime/compile/instruction.h"
 #include "runtime/compile/schedule.h"
 #include "runtime/compile/sharing.h"
-#include "scoped/planned_scopes.h"
 
 namespace aliquot::internal {
 namespace {
@@ -124,9 +123,9 @@ void MakeRegions(const Sharing& sharing, const ArenaPlan& arena, Program& progra
                         .offset = static_cast<size_t>(cell->begin() - group.begin),
                         .bytes = static_cast<size_t>(cell->bytes())});
     }
-    region.scope = PlannedScopes::Layout(dtype, std::move(fields), region.bytes);
+    region.scope = ScopeLayout({}, dtype, std::move(fields), region.bytes);
   }
-  for (const auto& [home, cell, allocates] : sharing.tenants) {
+  for (const auto& [home, cell, allocates] : sharing.placements) {
     *home = {.region = region_of[cell->group],
              .offset = cell->begin() - cell->group->begin,
              .allocated = allocates};
@@ -154,7 +153,8 @@ void AssignSlots(Program& program) {
     if (readers[input.value] > 0) slot_of[input.value] = program.slot_count++;
     program.input_slots.push_back(slot_of[input.value]);
   }
-  std::vector<int> free_slots;
+  const int feed_slots = program.slot_count;
+  std::vector<int> free_slots, dead_slots;
   for (Instruction& instruction : program.instructions) {
     for (Result& result : instruction.outputs) {
       if (free_slots.empty()) free_slots.push_back(program.slot_count++);
@@ -162,18 +162,20 @@ void AssignSlots(Program& program) {
       free_slots.pop_back();
       if (result.value != kNoValue && readers[result.value] > 0) {
         slot_of[result.value] = result.slot;
+        result.reads = readers[result.value];
         result.is_graph_output = is_output[result.value];
       } else {
-        instruction.dead_slots.push_back(result.slot);
+        dead_slots.push_back(result.slot);
       }
     }
     for (Operand& input : instruction.inputs) {
       if (input.constant != nullptr) continue;
       input.slot = slot_of[input.value];
-      if (--readers[input.value] == 0) instruction.dead_slots.push_back(input.slot);
+      // A feed keeps its slot, since the caller holds it anyway.
+      if (--readers[input.value] == 0 && input.slot >= feed_slots) dead_slots.push_back(input.slot);
     }
-    free_slots.insert(free_slots.end(), instruction.dead_slots.begin(),
-                      instruction.dead_slots.end());
+    free_slots.insert(free_slots.end(), dead_slots.begin(), dead_slots.end());
+    dead_slots.clear();
   }
   for (Operand& output : program.outputs) output.slot = slot_of[output.value];
 }

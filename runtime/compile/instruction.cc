@@ -8,7 +8,8 @@ Instruction MakeInstruction(const Graph& graph, const Node& node, PreparedNode p
                           .op = prepared.op,
                           .deferred = prepared.deferred,
                           .join_offsets = std::move(prepared.join_offsets),
-                          .scratch_bytes = prepared.scratch_bytes};
+                          .scratch_bytes = prepared.scratch_bytes,
+                          .bodies = std::move(prepared.bodies)};
   instruction.inputs.reserve(node.inputs.size());
   for (const ValueId value : node.inputs) {
     Operand& operand = instruction.inputs.emplace_back(Operand{.value = value});

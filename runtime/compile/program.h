@@ -2,6 +2,7 @@
 // All of it is advice to the executor, whose reference counts have the last word.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -54,6 +55,7 @@ struct Result {
   std::optional<TensorType> type;  // Absent if it is never made, or the node is deferred.
   bool bounded = false;
   bool is_graph_output = false;
+  int reads = 0;  // By nodes and the caller, as the graph has them. No decision changes it.
   Home home;
 
   Tensor constant;
@@ -63,6 +65,8 @@ struct Result {
   int forward_from = -1;          // An input.
   std::vector<Refusal> refusals;  // Every declared input; that one with kNone.
 };
+
+struct Program;
 
 struct Instruction {
   const Node* node = nullptr;
@@ -74,7 +78,7 @@ struct Instruction {
   std::optional<std::vector<size_t>> join_offsets;
   size_t scratch_bytes = 0;
   Home scratch_home;
-  std::vector<int> dead_slots;  // Dropped afterwards.
+  std::vector<std::shared_ptr<const Program>> bodies;  // Those that it runs in its scratch.
 };
 
 // Immutable, and shared by concurrent steps. It points into itself, so it does not move.

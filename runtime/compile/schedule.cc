@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "aliquot/runtime/kernel.h"
+#include "runtime/graph/depth_first.h"
 #include "runtime/graph/graph_index.h"
 
 namespace aliquot::internal {
@@ -27,27 +28,13 @@ std::vector<Order> Needs(const Graph& graph, const GraphIndex& index) {
   return needs;
 }
 
-Order DepthFirst(const Graph& graph, const GraphIndex& index, const std::vector<Order>& needs) {
-  Order order;
-  std::vector<bool> seen(needs.size());
-  std::vector<std::pair<int, size_t>> stack;
-  const auto visit = [&](int node) {
-    if (node < 0 || seen[node]) return;
-    seen[node] = true;
-    stack.emplace_back(node, 0);
-  };
-  for (const ValueId output : graph.outputs) {
-    for (visit(index.producer(output)); !stack.empty();) {
-      auto& [node, next] = stack.back();
-      if (next < needs[node].size()) {
-        visit(needs[node][next++]);
-      } else {
-        order.push_back(node);
-        stack.pop_back();
-      }
-    }
-  }
-  return order;
+Order OutputByOutput(const Graph& graph, const GraphIndex& index, const std::vector<Order>& needs) {
+  Order roots;
+  for (const ValueId output : graph.outputs) roots.push_back(index.producer(output));
+  return *DepthFirst(
+      needs.size(), roots, [&](int node) { return needs[node].size(); },
+      [&](int node, size_t i) -> absl::StatusOr<int> { return needs[node][i]; },
+      [](int, size_t) { return absl::InternalError("a sorted graph has no cycle"); });
 }
 
 Order MostFreedFirst(const Graph& graph, const GraphIndex& index, const std::vector<Order>& needs) {
@@ -106,7 +93,7 @@ std::vector<Order> CandidateOrders(const Graph& graph) {
   const std::vector<Order> needs = Needs(graph, index);
   std::vector<Order> orders(1, Order(graph.nodes.size()));
   std::iota(orders[0].begin(), orders[0].end(), 0);
-  for (const auto make : {DepthFirst, MostFreedFirst}) {
+  for (const auto make : {OutputByOutput, MostFreedFirst}) {
     Order order = make(graph, index, needs);
     if (std::ranges::count(orders, order) == 0) orders.push_back(std::move(order));
   }

@@ -1,3 +1,8 @@
+// A dry run of the step, on cells in place of buffers. Each decision is greedy and final, which
+// keeps the walk linear: a view or a forward costs nothing, so it is taken whenever it is safe, and
+// a join is tried when its node is reached. No address is chosen here. A join only ties its parts'
+// groups together at fixed distances, and so reaches back to where each part was first allocated,
+// however many views and forwards ago. The planner then places the groups.
 #include "runtime/compile/sharing.h"
 
 #include <algorithm>
@@ -47,15 +52,15 @@ class Decider {
         sharing_.cells.Add(group, begin, static_cast<int64_t>(bytes), dtype, time_, allocated));
   }
 
-  void Settle(Result& result, Cell* cell, bool allocates = false) {
-    sharing_.tenants.push_back({&result.home, cell, allocates});
+  void Assign(Result& result, Cell* cell, bool allocates = false) {
+    sharing_.placements.push_back({&result.home, cell, allocates});
     if (result.value == kNoValue) return;
     cell_of_[result.value] = cell;
     cell->dies = std::max(cell->dies, last_use_[result.value]);
   }
 
   void Allocate(Result& result) {
-    Settle(result, AddCell(nullptr, 0, result.type->bytes(), result.type->dtype, true), true);
+    Assign(result, AddCell(nullptr, 0, result.type->bytes(), result.type->dtype, true), true);
   }
 
   void Visit(Instruction& instruction) {
@@ -84,7 +89,7 @@ class Decider {
     }
     if (instruction.scratch_bytes > 0) {
       const Cell* scratch = AddCell(nullptr, 0, instruction.scratch_bytes, DType::kUint8, true);
-      sharing_.tenants.push_back({&instruction.scratch_home, scratch, true});
+      sharing_.placements.push_back({&instruction.scratch_home, scratch, true});
     }
     for (Cell* cell : touched_) {
       if (cell->live && cell->dies == time_) Cells::End(*cell);
@@ -104,7 +109,7 @@ class Decider {
     if (source == nullptr) return;  // Read-only, like its source.
     const size_t bytes = result.type->bytes();
     const int64_t begin = source->begin() + static_cast<int64_t>(result.view_offset);
-    Settle(result, std::cmp_equal(bytes, source->bytes())
+    Assign(result, std::cmp_equal(bytes, source->bytes())
                        ? source
                        : AddCell(source->group, begin, bytes, source->dtype, false));
   }
@@ -131,20 +136,24 @@ class Decider {
     if (result.forward_from < 0) return Allocate(result);
     Cell* cell = CellOf(instruction.inputs[result.forward_from]);
     ++reads_[cell];  // No other output may take it.
-    Settle(result, cell);
+    Assign(result, cell);
   }
 
   // A part that stays where it is, from which the join's place follows.
-  struct Anchor {
+  struct FixedPart {
     const Cell* cell = nullptr;
     int64_t offset = 0;
     int64_t base() const { return cell->begin() - offset; }
   };
 
+  // A part that shares its group with other ranges, such as a prefix of an earlier join, brings
+  // them all along. That makes a DenseNet's joins free, but can leave no room for the rest of this
+  // one.
+  //
   // Merges the parts' groups so that as many as can lie at their offsets, and gives the others a
   // reason. Parts that share a group with other ranges are tried only if `all`.
-  Anchor Arrange(Instruction& instruction, bool all) {
-    Anchor anchor;
+  FixedPart Arrange(Instruction& instruction, bool all) {
+    FixedPart fixed;
     for (size_t i = 0; i < instruction.inputs.size(); ++i) {
       Operand& part = instruction.inputs[i];
       const auto offset = static_cast<int64_t>((*instruction.join_offsets)[i]);
@@ -153,23 +162,23 @@ class Decider {
       if (TypeOf(part).bytes() == 0) continue;
       if (cell == nullptr) {
         part.copied = Reason::kReadOnly;
-      } else if (anchor.cell != nullptr && cell->group == anchor.cell->group) {
-        if (cell->begin() != anchor.base() + offset) part.copied = Reason::kPlacedElsewhere;
+      } else if (fixed.cell != nullptr && cell->group == fixed.cell->group) {
+        if (cell->begin() != fixed.base() + offset) part.copied = Reason::kPlacedElsewhere;
       } else if (!all && cell->bytes() != cell->group->end - cell->group->begin) {
         part.copied = Reason::kPlacedElsewhere;
-      } else if (anchor.cell == nullptr) {
-        anchor = {cell, offset};
-      } else if (!sharing_.cells.Merge(*anchor.cell, *cell, offset - anchor.offset)) {
+      } else if (fixed.cell == nullptr) {
+        fixed = {cell, offset};
+      } else if (!sharing_.cells.Merge(*fixed.cell, *cell, offset - fixed.offset)) {
         part.copied = Reason::kRangeTaken;
       }
     }
-    return anchor;
+    return fixed;
   }
 
   // Whether the rest of the joined range, for padding and for copied parts, is free.
-  bool HasRoom(const Instruction& instruction, Anchor anchor, int64_t bytes) const {
-    const CellGroup& group = *anchor.cell->group;
-    const int64_t base = anchor.base();
+  bool HasRoom(const Instruction& instruction, FixedPart fixed, int64_t bytes) const {
+    const CellGroup& group = *fixed.cell->group;
+    const int64_t base = fixed.base();
     const int64_t extent = std::max(group.end, base + bytes) - std::min(group.begin, base);
     if (extent > kMaxExtentPerLargestCell * std::max(group.largest_cell, bytes)) return false;
     const auto is_free = [&](int64_t begin, int64_t end) {
@@ -188,31 +197,31 @@ class Decider {
   void Join(Instruction& instruction, Result& result) {
     const size_t bytes = result.type->bytes();
     const DType dtype = result.type->dtype;
-    Anchor anchor;
+    FixedPart fixed;
     if (alias_) {
-      anchor = Arrange(instruction, /*all=*/true);
-      if (anchor.cell != nullptr && !HasRoom(instruction, anchor, static_cast<int64_t>(bytes))) {
+      fixed = Arrange(instruction, /*all=*/true);
+      if (fixed.cell != nullptr && !HasRoom(instruction, fixed, static_cast<int64_t>(bytes))) {
         sharing_.cells.RollBack();
-        anchor = Arrange(instruction, /*all=*/false);
+        fixed = Arrange(instruction, /*all=*/false);
       }
       sharing_.cells.Commit();
     } else {
       for (Operand& part : instruction.inputs) part.copied = Reason::kSwitchedOff;
     }
-    if (anchor.cell == nullptr) {
+    if (fixed.cell == nullptr) {
       result.copied = alias_ ? Reason::kPlacedElsewhere : Reason::kSwitchedOff;
       return Allocate(result);
     }
-    CellGroup* group = anchor.cell->group;
+    CellGroup* group = fixed.cell->group;
     for (size_t i = 0; i < instruction.inputs.size(); ++i) {
       Operand& part = instruction.inputs[i];
       if (part.copied == Reason::kNone) continue;
-      const int64_t begin = anchor.base() + static_cast<int64_t>((*instruction.join_offsets)[i]);
-      sharing_.tenants.push_back(
+      const int64_t begin = fixed.base() + static_cast<int64_t>((*instruction.join_offsets)[i]);
+      sharing_.placements.push_back(
           {&part.copy_home, AddCell(group, begin, TypeOf(part).bytes(), dtype, true), true});
     }
     // As at run time, a join gets a buffer of its own even if one part fills it.
-    Settle(result, AddCell(group, anchor.base(), bytes, dtype, false));
+    Assign(result, AddCell(group, fixed.base(), bytes, dtype, false));
   }
 
   void BindOutputs(std::vector<Operand>& outputs) {

@@ -13,14 +13,14 @@ namespace aliquot::internal {
 
 struct Sharing {
   // A Home of the program, and the cell that it stands for.
-  struct Tenant {
+  struct Placement {
     Home* home;
     const Cell* cell;
     bool allocates;
   };
 
   Cells cells;
-  std::vector<Tenant> tenants;
+  std::vector<Placement> placements;
   absl::flat_hash_map<const CellGroup*, int> output_of;  // Groups that are an output's storage.
   std::vector<const Cell*> cell_of;                      // By value; null outside the plan.
   std::vector<int64_t> live_bytes;  // During each instruction, outputs' storage left out.

@@ -37,9 +37,7 @@ const Tensor& KernelContext::input(int index) const {
   return *kLeftOut;
 }
 
-Tensor& KernelContext::output(int index) {
-  return step_.slots_[ResultAt(instruction_, index).slot];
-}
+Tensor& KernelContext::output(int index) { return step_.Made(ResultAt(instruction_, index)); }
 
 std::span<std::byte> KernelContext::scratch() {
   return {step_.scratch_.raw(), instruction_.scratch_bytes};
@@ -47,14 +45,16 @@ std::span<std::byte> KernelContext::scratch() {
 
 absl::StatusOr<Tensor*> KernelContext::AllocateOutput(int output) {
   const Result& result = ResultAt(instruction_, output);
-  Tensor& slot = step_.slots_[result.slot];
-  if (!slot) ALIQUOT_RETURN_IF_ERROR(step_.Allocate(result));
+  Tensor& slot = step_.Made(result);
+  if (!slot) {
+    ALIQUOT_ASSIGN_OR_RETURN(slot, step_.Allocate(result));
+  }
   return &slot;
 }
 
 Reason KernelContext::ForwardInputToOutput(int input, int output) {
   const Result& result = ResultAt(instruction_, output);
-  if (step_.slots_[result.slot]) return Reason::kPlacedElsewhere;
+  if (step_.Made(result)) return Reason::kPlacedElsewhere;
   if (input >= 0 && input == result.forward_from) return step_.Forward(instruction_, result, input);
   const auto refusal = std::ranges::find(result.refusals, input, &Refusal::input);
   const Reason reason = refusal != result.refusals.end() ? refusal->reason : Reason::kNotDeclared;
@@ -67,7 +67,7 @@ Reason KernelContext::ForwardInputToOutput(int input, int output) {
 
 absl::StatusOr<Tensor*> KernelContext::ForwardInputOrAllocateOutput(int output) {
   const Result& result = ResultAt(instruction_, output);
-  Tensor& slot = step_.slots_[result.slot];
+  Tensor& slot = step_.Made(result);
   if (slot) return &slot;
   if (step_.events_ != nullptr) {
     for (const auto& [input, reason] : result.refusals) {
@@ -77,7 +77,7 @@ absl::StatusOr<Tensor*> KernelContext::ForwardInputOrAllocateOutput(int output) 
   }
   if (result.forward_from < 0 ||
       step_.Forward(instruction_, result, result.forward_from) != Reason::kNone) {
-    ALIQUOT_RETURN_IF_ERROR(step_.Allocate(result));
+    ALIQUOT_ASSIGN_OR_RETURN(slot, step_.Allocate(result));
   }
   return &slot;
 }
@@ -85,7 +85,7 @@ absl::StatusOr<Tensor*> KernelContext::ForwardInputOrAllocateOutput(int output) 
 absl::Status KernelContext::ShrinkOutput(int output, Shape shape) {
   const Result& result = ResultAt(instruction_, output);
   if (!result.bounded) return absl::InternalError(Text("output ", output, " is not bounded"));
-  Tensor& slot = step_.slots_[result.slot];
+  Tensor& slot = step_.Made(result);
   ALIQUOT_ASSIGN_OR_RETURN(slot, slot.View(0, std::move(shape)));
   return absl::OkStatus();
 }

@@ -2,8 +2,9 @@
 
 #include <omp.h>
 
-#include <cstring>
+#include <map>
 
+#include "runtime/compile/compile.h"
 #include "runtime/compile/instruction.h"
 
 namespace aliquot::internal {
@@ -14,98 +15,152 @@ ThreadCount::ThreadCount(int threads) : before_(omp_get_max_threads()) {
 
 ThreadCount::~ThreadCount() { omp_set_num_threads(before_); }
 
+Step::Step(const Graph& graph, const Program& program, const ModelOptions& options,
+           const RunOptions& run, Resources resources, std::shared_ptr<StepUsage> usage)
+    : graph_(graph),
+      program_(program),
+      options_(options),
+      usage_(std::move(usage)),
+      events_(run.events != nullptr
+                  ? std::make_unique<StepEvents>(*run.events, graph, resources.id, *usage_)
+                  : nullptr),
+      memory_(program, options, run.outputs, std::move(resources), usage_, events_.get(),
+              [this](size_t needed, size_t bytes, ValueId value) {
+                return PastLimit(needed, bytes, value);
+              }),
+      slots_(program.slot_count) {}
+
 absl::StatusOr<StepResult> Step::Run(const Program& program, const ModelOptions& options,
                                      std::span<const Tensor* const> feeds, const RunOptions& run,
                                      Resources resources) {
-  Step step(program.graph, options, program.slot_count);
-  step.program_ = &program;
-  step.run_ = &run;
-  step.ledger_ = std::make_shared<Ledger>();
-  step.events_ = run.events;
-  step.resources_ = std::move(resources);
-  step.output_storages_.resize(program.outputs.size());
-  step.scope_backings_.resize(program.regions.size());
-  for (size_t i = 0; i < feeds.size(); ++i) {
-    if (program.input_slots[i] >= 0) step.slots_[program.input_slots[i]] = *feeds[i];
-  }
-  if (run.events != nullptr) {
-    run.events->Record(step.NewEvent(EventKind::kStepBegin));
-    step.Enter(nullptr);
-  }
-  const StoragePin& arena = step.resources_.arena;
-  if (arena) arena->Observe(step.ledger_, Place::kArena);
+  Step step(program.graph, program, options, run, std::move(resources),
+            std::make_shared<StepUsage>());
+  return Catching([&]() -> absl::StatusOr<StepResult> {
+    ALIQUOT_RETURN_IF_ERROR(step.Feed(feeds));
+    ALIQUOT_RETURN_IF_ERROR(step.RunInstructions());
+    absl::InlinedVector<const Tensor*, 8> made;
+    for (const Operand& output : program.outputs) made.push_back(&step.Read(output));
+    ALIQUOT_ASSIGN_OR_RETURN(std::vector<Tensor> outputs, step.memory_.HandOver(made, step.stats_));
+    const StepUsage::Counts counts = step.usage_->counts();
+    step.stats_.arena_bytes = program.arena_bytes;
+    step.stats_.live_bytes = counts.peak_live;
+    step.stats_.unplanned_bytes = counts.peak_unplanned;
+    return StepResult{std::move(outputs), step.stats_};
+  });
+}
 
-  absl::StatusOr<std::vector<Tensor>> outputs =
-      Catching([&]() -> absl::StatusOr<std::vector<Tensor>> {
-        ALIQUOT_RETURN_IF_ERROR(step.RunInstructions());
-        return step.HandOverOutputs();
-      });
-
-  step.slots_.clear();
-  step.scratch_.Reset();
-  if (step.scopes_) step.resources_.manager->Cleanup(step.resources_.id);
-  for (const StoragePin& storage : step.output_storages_) {
-    if (storage) storage->Observe(nullptr, Place::kHeap);
+absl::StatusOr<std::vector<Tensor>> Step::RunNested(KernelContext& context, const Program& body,
+                                                    std::span<const Tensor* const> feeds,
+                                                    std::vector<Tensor> buffers, bool in_scratch) {
+  Step& outer = context.step_;
+  Tensor arena = outer.scratch_;
+  if (!in_scratch) {
+    ALIQUOT_ASSIGN_OR_RETURN(
+        arena, AllocateUnplanned(context, DType::kUint8, {static_cast<int64_t>(body.arena_bytes)}));
   }
-  if (arena) arena->Observe(nullptr, Place::kArena);
-  if (run.events != nullptr) {
-    step.ledger_->Report(nullptr, {});
-    run.events->Record(step.NewEvent(EventKind::kStepEnd));
-  }
-  if (!outputs.ok()) return outputs.status();
+  Resources resources{.outer_bytes = outer.memory_.held_bytes() - body.arena_bytes};
+  if (body.arena_bytes > 0) resources.arena = Storage::Adopt(arena);
+  ALIQUOT_ASSIGN_OR_RETURN(
+      StepResult result,
+      Run(body, outer.options_, feeds, {.outputs = std::move(buffers)}, std::move(resources)));
+  outer.stats_.copied_bytes += result.stats.copied_bytes;
+  outer.stats_.forwarded += result.stats.forwarded;
+  outer.stats_.collectives += result.stats.collectives;
+  if (outer.usage_) outer.usage_->AddNestedPeak(result.stats.unplanned_bytes);
+  return std::move(result.outputs);
+}
 
-  const Ledger::Counts counts = step.ledger_->counts();
-  step.stats_.arena_bytes = program.arena_bytes;
-  step.stats_.live_bytes = counts.peak_live;
-  step.stats_.unplanned_bytes = counts.peak_unplanned;
-  return StepResult{*std::move(outputs), step.stats_};
+absl::StatusOr<Tensor> Step::AllocateUnplanned(KernelContext& context, DType dtype,
+                                               const Shape& shape) {
+  ALIQUOT_RETURN_IF_ERROR(ByteSize(dtype, shape).status());
+  return context.step_.memory_.Allocate({}, dtype, shape, kNoValue);
+}
+
+Tensor Step::ScratchTensor(KernelContext& context, size_t offset, const TensorType& type) {
+  if (type.bytes() == 0) return Storage::EmptyTensor(type.dtype, type.shape);
+  return Storage::BorrowTensor(type.dtype, type.shape, type.bytes(),
+                               context.scratch().data() + offset, nullptr);
 }
 
 absl::StatusOr<std::vector<Tensor>> Step::Evaluate(const Graph& graph, const Node& node,
                                                    int threads) {
   const ModelOptions options{.threads = threads};
-  Step step(graph, options, node.outputs.size());
+  const Program nothing{.slot_count = static_cast<int>(node.outputs.size())};
+  Step step(graph, nothing, options, {}, {}, nullptr);
   Instruction instruction = MakeInstruction(graph, node, {.op = FindOp(node.op), .deferred = true});
   for (Operand& input : instruction.inputs) input.outside_plan = true;
   for (int i = 0; i < std::ssize(instruction.outputs); ++i) instruction.outputs[i].slot = i;
   ALIQUOT_RETURN_IF_ERROR(step.ExecuteDeferred(instruction));
-  return std::move(step.slots_);
+  std::vector<Tensor> outputs;
+  outputs.reserve(step.slots_.size());
+  for (Slot& slot : step.slots_) outputs.push_back(std::move(slot.tensor));
+  return outputs;
+}
+
+absl::Status Step::Feed(std::span<const Tensor* const> feeds) {
+  for (size_t i = 0; i < feeds.size(); ++i) {
+    if (program_.input_slots[i] < 0) continue;
+    const Value& input = graph_.values[graph_.inputs[i].value];
+    if (input.type &&
+        (input.type->dtype != feeds[i]->dtype() || input.type->shape != feeds[i]->shape())) {
+      return absl::InternalError(Text("'", input.name, "' was planned for ", *input.type,
+                                      ", but is fed ", feeds[i]->dtype(), feeds[i]->shape()));
+    }
+    // Its giver may read it at any time.
+    slots_[program_.input_slots[i]] = {*feeds[i], std::numeric_limits<int>::max()};
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Step::RunInstructions() {
-  for (const Instruction& instruction : program_->instructions) {
+  absl::Status status;
+  for (const Instruction& instruction : program_.instructions) {
     current_ = &instruction;
-    if (events_ != nullptr) Enter(&instruction);
-    absl::Status status =
-        instruction.deferred ? ExecuteDeferred(instruction) : Execute(instruction);
-    if (events_ != nullptr) Leave(instruction);
-    if (!status.ok()) [[unlikely]] {
-      current_ = nullptr;
-      if (events_ != nullptr) Enter(nullptr);
-      return status;
+    if (events_) events_->Enter(instruction.node);
+    status = instruction.deferred ? ExecuteDeferred(instruction) : Execute(instruction);
+    if (events_) {
+      for (int i = 0; i < std::ssize(instruction.outputs); ++i) {
+        const Result& result = instruction.outputs[i];
+        if (result.value != kNoValue && Made(result))
+          events_->Produced(i, {result.value, Made(result)});
+      }
+      events_->Leave();
     }
-    for (const int slot : instruction.dead_slots) slots_[slot].Reset();
+    if (!status.ok()) [[unlikely]]
+      break;
+    Retire(instruction);
   }
-  current_ = nullptr;
-  if (events_ != nullptr) Enter(nullptr);
-  return absl::OkStatus();
+  if (events_) events_->Enter(nullptr);
+  return status;
+}
+
+// Drops each tensor that has no read left.
+void Step::Retire(const Instruction& instruction) {
+  for (const Result& result : instruction.outputs) {
+    slots_[result.slot].pending_reads = result.reads;
+    if (result.reads == 0) Made(result).Reset();
+  }
+  for (const Operand& input : instruction.inputs) {
+    if (input.constant == nullptr && --slots_[input.slot].pending_reads == 0)
+      slots_[input.slot].tensor.Reset();
+  }
 }
 
 absl::Status Step::Execute(const Instruction& instruction) {
   absl::Status status = Catching([&]() -> absl::Status {
     for (const Result& result : instruction.outputs) {
       if (result.constant) {
-        slots_[result.slot] = result.constant;
+        Made(result) = result.constant;
       } else if (result.view_of >= 0) {
         ALIQUOT_RETURN_IF_ERROR(MakeView(instruction, result));
-      } else if (instruction.join_offsets) {
+      } else if (instruction.join_offsets && !instruction.kernel) {
         ALIQUOT_RETURN_IF_ERROR(MakeJoin(instruction, result));
       }
     }
     if (instruction.scratch_bytes > 0) {
       const Shape size = {static_cast<int64_t>(instruction.scratch_bytes)};
-      ALIQUOT_ASSIGN_OR_RETURN(scratch_,
-                               Allocate(instruction.scratch_home, DType::kUint8, size, kNoValue));
+      ALIQUOT_ASSIGN_OR_RETURN(
+          scratch_, memory_.Allocate(instruction.scratch_home, DType::kUint8, size, kNoValue));
     }
     if (instruction.kernel) {
       KernelContext context(*this, instruction);
@@ -115,8 +170,11 @@ absl::Status Step::Execute(const Instruction& instruction) {
     scratch_.Reset();
     for (const Result& result : instruction.outputs) {
       if (result.value == kNoValue) continue;
-      const Tensor& made = slots_[result.slot];
-      if (!made && result.type->bytes() == 0) ALIQUOT_RETURN_IF_ERROR(Allocate(result));
+      Tensor& made = Made(result);
+      if (!made && result.type->bytes() == 0)
+        made = Storage::EmptyTensor(result.type->dtype, result.type->shape);
+      // Only running a body tells the type of some of its outputs.
+      if (made && result.bounded && !instruction.node->bodies.empty()) continue;
       if (!made || made.dtype() != result.type->dtype ||
           (!result.bounded && made.shape() != result.type->shape)) {
         return absl::InternalError(
@@ -198,66 +256,79 @@ void Step::ChooseDeferredSharing(Instruction& instruction,
   }
 }
 
+absl::StatusOr<Tensor> Step::Allocate(const Result& result) {
+  return memory_.Allocate(result.home, result.type->dtype, result.type->shape, result.value,
+                          result.is_graph_output ? Place::kOutput : Place::kHeap);
+}
+
 absl::Status Step::MakeView(const Instruction& instruction, const Result& result) {
+  if (result.type->bytes() == 0) return absl::OkStatus();
   const Operand& source = instruction.inputs[result.view_of];
-  const size_t bytes = result.type->bytes();
-  if (bytes == 0) return Allocate(result);
-  if (result.copied == Reason::kNone) {
-    slots_[result.slot] = Storage::View(Read(source), result.view_offset, result.type->shape);
-    if (events_ != nullptr) RecordSharing(EventKind::kSlice, result, &source);
-    return absl::OkStatus();
+  const auto allocate = [&] { return Allocate(result); };
+  OrElse or_else{result.copied == Reason::kNone, allocate};
+  ALIQUOT_ASSIGN_OR_RETURN(
+      Made(result),
+      memory_.scopes().Split({Read(source), result.view_offset, result.type->shape}, or_else));
+  if (or_else.copied) {
+    CountCopy(instruction, source, result, result.type->bytes(), result.copied);
+  } else if (events_) {
+    RecordSharing(EventKind::kSlice, result, &source);
   }
-  ALIQUOT_RETURN_IF_ERROR(Allocate(result));
-  std::memcpy(slots_[result.slot].raw(), Read(source).raw() + result.view_offset, bytes);
-  CountCopy(instruction, source, result, bytes, result.copied);
   return absl::OkStatus();
 }
 
 absl::Status Step::MakeJoin(const Instruction& instruction, const Result& result) {
   const TensorType& type = *result.type;
-  const std::vector<size_t>& offsets = *instruction.join_offsets;
+  const bool may_share = result.copied == Reason::kNone;
   absl::InlinedVector<const Tensor*, 32> parts;
-  for (const Operand& part : instruction.inputs) parts.push_back(&Read(part));
-
-  if (result.copied == Reason::kNone) {
-    std::vector<Tensor> copies;  // Of the parts that were not born in their places.
-    for (size_t i = 0; i < parts.size(); ++i) {
-      const Operand& part = instruction.inputs[i];
-      if (part.copied == Reason::kNone) continue;
-      ALIQUOT_ASSIGN_OR_RETURN(
-          Tensor copy, Allocate(part.copy_home, type.dtype, parts[i]->shape(), result.value));
-      std::memcpy(copy.raw(), parts[i]->raw(), copy.bytes());
-      CountCopy(instruction, part, result, copy.bytes(), part.copied);
-      copies.reserve(parts.size());
-      parts[i] = &copies.emplace_back(std::move(copy));
-    }
-    slots_[result.slot] = Storage::Join(parts, offsets, type.dtype, type.shape);
-    if (slots_[result.slot]) {
-      if (events_ != nullptr) RecordSharing(EventKind::kJoin, result, nullptr);
-      return absl::OkStatus();
-    }
-    for (size_t i = 0; i < parts.size(); ++i) parts[i] = &Read(instruction.inputs[i]);
-  }
-
-  // By plan, or because a part is not where the plan has it.
-  const bool planned = result.copied != Reason::kNone;
-  ALIQUOT_RETURN_IF_ERROR(Allocate(result));
-  CopyParts(parts, offsets, slots_[result.slot]);
+  std::vector<Tensor> moved;  // The parts that could not be born in their places, copied there.
   for (const Operand& part : instruction.inputs) {
-    CountCopy(instruction, part, result, Read(part).bytes(),
-              planned ? part.copied : Reason::kPlacedElsewhere);
+    const Tensor& tensor = *parts.emplace_back(&Read(part));
+    if (!may_share || part.copied == Reason::kNone) continue;
+    const auto allocate = [&] {
+      return memory_.Allocate(part.copy_home, type.dtype, tensor.shape(), result.value);
+    };
+    OrElse copy{/*may_share=*/false, allocate};
+    moved.reserve(instruction.inputs.size());
+    ALIQUOT_ASSIGN_OR_RETURN(moved.emplace_back(),
+                             memory_.scopes().Split({tensor, 0, tensor.shape()}, copy));
+    CountCopy(instruction, part, result, tensor.bytes(), part.copied);
+    parts.back() = &moved.back();
+  }
+  const auto allocate = [&] { return Allocate(result); };
+  OrElse or_else{may_share, allocate};
+  ALIQUOT_ASSIGN_OR_RETURN(
+      Made(result),
+      memory_.scopes().Concat({parts, *instruction.join_offsets, type.dtype, type.shape}, or_else));
+  if (or_else.copied) {
+    for (const Operand& part : instruction.inputs) {
+      CountCopy(instruction, part, result, Read(part).bytes(),
+                may_share ? Reason::kPlacedElsewhere : part.copied);
+    }
+  } else if (events_) {
+    RecordSharing(EventKind::kJoin, result, nullptr);
   }
   return absl::OkStatus();
 }
 
+// Trusts nothing that the plan has decided.
+Reason Step::WhyNotOverwrite(const Operand& source, const Result& result) const {
+  const Tensor& tensor = Read(source);
+  if (tensor.dtype() != result.type->dtype) return Reason::kTypeDiffers;
+  if (tensor.bytes() != result.type->bytes()) return Reason::kSizeDiffers;
+  if (source.constant != nullptr) return Reason::kReadOnly;
+  return slots_[source.slot].pending_reads > 1 ? Reason::kReadLater : tensor.WhyNotExclusive();
+}
+
 Reason Step::Forward(const Instruction& instruction, const Result& result, int input) {
   const Operand& source = instruction.inputs[input];
-  const Reason reason = Read(source).WhyNotExclusive();
+  const bool declared = std::ranges::count(result.refusals, input, &Refusal::input) > 0;
+  const Reason reason = declared ? WhyNotOverwrite(source, result) : Reason::kNotDeclared;
   if (reason == Reason::kNone) {
-    slots_[result.slot] = Storage::View(Read(source), 0, result.type->shape);
+    Made(result) = Storage::View(Read(source), 0, result.type->shape);
     ++stats_.forwarded;
   }
-  if (events_ != nullptr) {
+  if (events_) {
     RecordSharing(reason == Reason::kNone ? EventKind::kForward : EventKind::kForwardRefused,
                   result, &source, reason);
   }
@@ -268,7 +339,27 @@ void Step::CountCopy(const Instruction& instruction, const Operand& from, const 
                      size_t bytes, Reason reason) {
   if (bytes == 0) return;
   if (instruction.op->views != Views::kRelabels) stats_.copied_bytes += bytes;
-  if (events_ != nullptr) RecordSharing(EventKind::kCopy, to, &from, reason, bytes);
+  if (events_) RecordSharing(EventKind::kCopy, to, &from, reason, bytes);
+}
+
+void Step::RecordSharing(EventKind kind, const Result& result, const Operand* source, Reason reason,
+                         std::optional<size_t> bytes) {
+  std::optional<Named> named;
+  if (source != nullptr) named.emplace(Named{source->value, Read(*source)});
+  events_->Shared(kind, result, Made(result), named, reason, bytes);
+}
+
+absl::Status Step::PastLimit(size_t needed, size_t bytes, ValueId value) const {
+  const auto name_of = [&](ValueId id) { return id == kNoValue ? "" : graph_.values[id].name; };
+  std::map<int, ValueId> value_in_slot;
+  for (const Instruction* done = program_.instructions.data(); done != current_; ++done) {
+    for (const Result& result : done->outputs) value_in_slot[result.slot] = result.value;
+  }
+  std::vector<std::pair<size_t, std::string>> holders = {{bytes, name_of(value)}};
+  for (const auto& [slot, id] : value_in_slot) {
+    if (slots_[slot].tensor) holders.emplace_back(slots_[slot].tensor.bytes(), name_of(id));
+  }
+  return PastMemoryLimit(needed, *options_.memory_limit, *current_->node, std::move(holders));
 }
 
 }  // namespace aliquot::internal

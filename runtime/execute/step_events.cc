@@ -1,18 +1,29 @@
-// What a step tells its event sink.
-#include "runtime/execute/step.h"
+#include "runtime/execute/step_events.h"
 
 namespace aliquot::internal {
 
-Event Step::NewEvent(EventKind kind) const {
-  Event event{.kind = kind, .step = resources_.id};
-  if (current_ != nullptr) {
-    event.node = current_->node->name;
-    event.op = current_->node->op;
+StepEvents::StepEvents(EventSink& sink, const Graph& graph, int64_t step, StepUsage& usage)
+    : sink_(sink), graph_(graph), step_(step), usage_(usage) {
+  sink_.Record(NewEvent(EventKind::kStepBegin));
+  Enter(nullptr);
+}
+
+StepEvents::~StepEvents() {
+  usage_.Report(nullptr, {});
+  sink_.Record(NewEvent(EventKind::kStepEnd));
+}
+
+Event StepEvents::NewEvent(EventKind kind) const {
+  Event event{.kind = kind, .step = step_};
+  if (node_ != nullptr) {
+    event.node = node_->name;
+    event.op = node_->op;
   }
   return event;
 }
 
-Event Step::NewEvent(EventKind kind, ValueId value, const Tensor& tensor) const {
+Event StepEvents::NewEvent(EventKind kind, Named named) const {
+  const auto& [value, tensor] = named;
   Event event = NewEvent(kind);
   if (value != kNoValue) event.tensor = graph_.values[value].name;
   if (!tensor) return event;
@@ -21,54 +32,61 @@ Event Step::NewEvent(EventKind kind, ValueId value, const Tensor& tensor) const 
   event.address = tensor.raw();
   event.bytes = tensor.bytes();
   const Storage& storage = Storage::Of(tensor);
-  event.place = storage.observer() == ledger_.get() ? storage.place() : Place::kReadOnly;
+  event.place = storage.observer() == &usage_ ? storage.place() : Place::kReadOnly;
   return event;
 }
 
-// The releases that follow an instruction are still its own.
-void Step::Enter(const Instruction* instruction) {
-  ledger_->Report(events_, NewEvent({}));
-  if (instruction != nullptr) events_->Record(NewEvent(EventKind::kOpBegin));
+void StepEvents::Enter(const Node* node) {
+  node_ = node;
+  usage_.Report(&sink_, NewEvent({}));
+  if (node != nullptr) sink_.Record(NewEvent(EventKind::kOpBegin));
 }
 
-void Step::Leave(const Instruction& instruction) {
-  for (int index = 0; index < std::ssize(instruction.outputs); ++index) {
-    const Result& result = instruction.outputs[index];
-    if (result.value == kNoValue || !slots_[result.slot]) continue;
-    Event event = NewEvent(EventKind::kOutput, result.value, slots_[result.slot]);
-    event.slot = index;
-    events_->Record(event);
-  }
-  events_->Record(NewEvent(EventKind::kOpEnd));
+void StepEvents::Produced(int output, Named made) {
+  Event event = NewEvent(EventKind::kOutput, made);
+  event.slot = output;
+  sink_.Record(event);
 }
 
-void Step::ExpectAllocation(const Home& home, DType dtype, const Shape& shape, ValueId value) {
-  Event event = NewEvent(EventKind::kAllocate, value, {});
+void StepEvents::Leave() { sink_.Record(NewEvent(EventKind::kOpEnd)); }
+
+void StepEvents::ExpectAllocation(ValueId value, DType dtype, const Shape& shape,
+                                  std::span<const std::byte> backing) {
+  Event event = NewEvent(EventKind::kAllocate, {value, {}});
   event.dtype = NameOf(dtype);
   event.shape = shape;
-  if (home.field_id >= 0) {
-    event.source = scope_backings_[home.region];
-    event.source_bytes = program_->regions[home.region].bytes;
-  }
-  ledger_->Expect(event);
+  event.source = backing.data();
+  event.source_bytes = backing.size();
+  usage_.Expect(event);
 }
 
-void Step::RecordSharing(EventKind kind, const Result& result, const Operand* source, Reason reason,
-                         std::optional<size_t> bytes) {
-  Event event = NewEvent(kind, result.value, slots_[result.slot]);
-  if (result.type && !slots_[result.slot]) {
+void StepEvents::Shared(EventKind kind, const Result& result, const Tensor& made,
+                        const std::optional<Named>& source, Reason reason,
+                        std::optional<size_t> bytes) {
+  Event event = NewEvent(kind, {result.value, made});
+  if (result.type && !made) {
     event.dtype = NameOf(result.type->dtype);
     event.shape = result.type->shape;
     event.bytes = result.type->bytes();
   }
   event.bytes = bytes.value_or(event.bytes);
   event.reason = reason;
-  if (source != nullptr) {
+  if (source) {
     event.source_tensor = graph_.values[source->value].name;
-    event.source = Read(*source).raw();
-    event.source_bytes = Read(*source).bytes();
+    event.source = source->tensor.raw();
+    event.source_bytes = source->tensor.bytes();
   }
-  events_->Record(event);
+  sink_.Record(event);
+}
+
+void StepEvents::OutputCopied(Named copy, const Tensor& source, Reason reason) {
+  Event event = NewEvent(EventKind::kCopy, copy);
+  event.place = Place::kOutput;
+  event.source_tensor = event.tensor;
+  event.source = source.raw();
+  event.source_bytes = source.bytes();
+  event.reason = reason;
+  sink_.Record(event);
 }
 
 }  // namespace aliquot::internal

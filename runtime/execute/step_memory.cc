@@ -1,22 +1,44 @@
-// Where a step's tensors come from, and how its outputs leave.
-#include <cstring>
-#include <map>
+#include "runtime/execute/step_memory.h"
 
-#include "runtime/compile/compile.h"
-#include "runtime/execute/step.h"
+#include <cstring>
 
 namespace aliquot::internal {
 
-absl::Status Step::Allocate(const Result& result) {
-  ALIQUOT_ASSIGN_OR_RETURN(
-      slots_[result.slot],
-      Allocate(result.home, result.type->dtype, result.type->shape, result.value,
-               result.is_graph_output ? Place::kOutput : Place::kHeap));
-  return absl::OkStatus();
+StepMemory::StepMemory(const Program& program, const ModelOptions& options,
+                       std::span<const Tensor> buffers, StepResources resources,
+                       std::shared_ptr<StepUsage> usage, StepEvents* events, PastLimit past_limit)
+    : program_(program),
+      options_(options),
+      buffers_(buffers),
+      resources_(std::move(resources)),
+      usage_(std::move(usage)),
+      events_(events),
+      past_limit_(std::move(past_limit)),
+      output_storages_(program.outputs.size()),
+      scope_backings_(program.regions.size()) {
+  if (resources_.arena) resources_.arena->Observe(usage_, Place::kArena);
 }
 
-absl::StatusOr<Tensor> Step::Allocate(const Home& home, DType dtype, const Shape& shape,
-                                      ValueId value, Place otherwise) {
+StepMemory::~StepMemory() {
+  if (scopes_ && resources_.manager != nullptr) resources_.manager->Cleanup(resources_.id);
+  scopes_.reset();
+  for (const StoragePin& storage : output_storages_) {
+    if (storage) storage->Observe(nullptr, Place::kHeap);
+  }
+  if (resources_.arena) resources_.arena->Observe(nullptr, Place::kArena);
+}
+
+ScopedAllocatorContainer& StepMemory::scopes() {
+  if (!scopes_) {
+    scopes_ = resources_.manager != nullptr
+                  ? resources_.manager->GetContainer(resources_.id)
+                  : std::make_shared<ScopedAllocatorContainer>(*options_.allocator);
+  }
+  return *scopes_;
+}
+
+absl::StatusOr<Tensor> StepMemory::Allocate(const Home& home, DType dtype, const Shape& shape,
+                                            ValueId value, Place otherwise) {
   const size_t bytes = shape.elements() * SizeOf(dtype);
   if (bytes == 0) return Storage::EmptyTensor(dtype, shape);
   if (home.allocated) {
@@ -24,41 +46,40 @@ absl::StatusOr<Tensor> Step::Allocate(const Home& home, DType dtype, const Shape
     if (!tensor.ok() || *tensor) return tensor;
   }
   ALIQUOT_ASSIGN_OR_RETURN(const StoragePin storage, NewStorage(bytes, otherwise, value));
-  if (events_ != nullptr) ExpectAllocation({}, dtype, shape, value);
+  if (events_ != nullptr) events_->ExpectAllocation(value, dtype, shape);
   return storage->Claim(0, dtype, shape);
 }
 
 // Null if a live tensor is in the way.
-absl::StatusOr<Tensor> Step::AllocateAtHome(const Home& home, DType dtype, const Shape& shape,
-                                            ValueId value) {
-  const Region& region = program_->regions[home.region];
+absl::StatusOr<Tensor> StepMemory::AllocateAtHome(const Home& home, DType dtype, const Shape& shape,
+                                                  ValueId value) {
+  const Region& region = program_.regions[home.region];
   if (!region.scope) {
-    if (events_ != nullptr) ExpectAllocation(home, dtype, shape, value);
+    if (events_ != nullptr) events_->ExpectAllocation(value, dtype, shape);
     if (region.place == Place::kArena) {
       return resources_.arena->Claim(region.arena_offset, dtype, shape);
     }
     ALIQUOT_ASSIGN_OR_RETURN(const Backing backing, BackingOf(region, value));
     return backing.storage->Claim(backing.base, dtype, shape);
   }
-  if (scope_backings_[home.region] == nullptr) {
+  const std::byte*& start = scope_backings_[home.region];
+  if (start == nullptr) {
     ALIQUOT_ASSIGN_OR_RETURN(Backing backing, BackingOf(region, value));
-    if (!scopes_) scopes_ = resources_.manager->GetContainer(resources_.id);
-    scope_backings_[home.region] = backing.storage->data() + backing.base;
-    ALIQUOT_RETURN_IF_ERROR(
-        PlannedScopes::AddScope(*scopes_, region.scope_id, *region.scope, std::move(backing)));
+    start = backing.storage->data() + backing.base;
+    ALIQUOT_RETURN_IF_ERROR(scopes().AddScope(region.scope_id, std::move(backing), *region.scope));
   }
-  if (events_ != nullptr) ExpectAllocation(home, dtype, shape, value);
+  if (events_ != nullptr) events_->ExpectAllocation(value, dtype, shape, {start, region.bytes});
   absl::StatusOr<Tensor> field = scopes_->AllocateField(home.field_id, shape);
   return absl::IsFailedPrecondition(field.status()) ? Tensor() : std::move(field);
 }
 
-absl::StatusOr<Backing> Step::BackingOf(const Region& region, ValueId value) {
+absl::StatusOr<Backing> StepMemory::BackingOf(const Region& region, ValueId value) {
   if (region.place == Place::kArena) return Backing{resources_.arena, region.arena_offset};
   const bool is_output = region.place == Place::kOutput;
   StoragePin storage;
-  if (is_output && !run_->outputs.empty() && run_->outputs[region.output]) {
-    storage = Storage::Adopt(run_->outputs[region.output]);
-    storage->Observe(ledger_, Place::kOutput);
+  if (is_output && HasBuffer(region.output)) {
+    storage = Storage::Adopt(buffers_[region.output]);
+    storage->Observe(usage_, Place::kOutput);
   } else {
     ALIQUOT_ASSIGN_OR_RETURN(storage, NewStorage(region.bytes, region.place, value));
   }
@@ -66,81 +87,67 @@ absl::StatusOr<Backing> Step::BackingOf(const Region& region, ValueId value) {
   return Backing{std::move(storage)};
 }
 
-absl::StatusOr<StoragePin> Step::NewStorage(size_t bytes, Place place, ValueId value) {
-  if (place == Place::kHeap && options_.memory_limit) {
-    ALIQUOT_RETURN_IF_ERROR(CheckLimit(bytes, value));
+size_t StepMemory::held_bytes() const {
+  return resources_.outer_bytes + program_.arena_bytes + (usage_ ? usage_->counts().unplanned : 0);
+}
+
+absl::StatusOr<StoragePin> StepMemory::NewStorage(size_t bytes, Place place, ValueId value) {
+  if (place == Place::kHeap && options_.memory_limit &&
+      held_bytes() + bytes > *options_.memory_limit) {
+    return past_limit_(held_bytes() + bytes, bytes, value);
   }
   ALIQUOT_ASSIGN_OR_RETURN(StoragePin storage, Storage::Allocate(bytes, *options_.allocator));
-  if (ledger_) storage->Observe(ledger_, place);
+  if (usage_) storage->Observe(usage_, place);
   return storage;
 }
 
-absl::Status Step::CheckLimit(size_t bytes, ValueId value) {
-  const size_t needed = program_->arena_bytes + ledger_->counts().unplanned + bytes;
-  if (needed <= *options_.memory_limit) return absl::OkStatus();
-  const auto name_of = [&](ValueId id) { return id == kNoValue ? "" : graph_.values[id].name; };
-  std::map<int, ValueId> value_in_slot;
-  for (const Instruction* done = program_->instructions.data(); done != current_; ++done) {
-    for (const Result& result : done->outputs) value_in_slot[result.slot] = result.value;
-  }
-  std::vector<std::pair<size_t, std::string>> holders = {{bytes, name_of(value)}};
-  for (const auto& [slot, id] : value_in_slot) {
-    if (slots_[slot]) holders.emplace_back(slots_[slot].bytes(), name_of(id));
-  }
-  return PastMemoryLimit(needed, *options_.memory_limit, *current_->node, std::move(holders));
-}
-
-absl::StatusOr<Tensor> Step::CopyOutput(size_t index) {
-  const Operand& output = program_->outputs[index];
-  const Tensor& source = Read(output);
-  Tensor copy = run_->outputs.empty() ? Tensor() : run_->outputs[index];
+absl::StatusOr<Tensor> StepMemory::CopyOutput(size_t index, const Tensor& source,
+                                              StepStats& stats) {
+  const Operand& output = program_.outputs[index];
+  Tensor copy = HasBuffer(index) ? buffers_[index] : Tensor();
   if (!copy) {
     ALIQUOT_ASSIGN_OR_RETURN(copy,
                              Tensor::Allocate(source.dtype(), source.shape(), *options_.allocator));
   }
-  ALIQUOT_RETURN_IF_ERROR(
-      CheckOutputBuffer(copy, {source.dtype(), source.shape()}, graph_.values[output.value].name));
+  ALIQUOT_RETURN_IF_ERROR(CheckOutputBuffer(copy, {source.dtype(), source.shape()},
+                                            program_.graph.values[output.value].name));
   if (source.bytes() == 0) return copy;
   std::memmove(copy.raw(), source.raw(), source.bytes());
-  stats_.output_copied_bytes += source.bytes();
+  stats.output_copied_bytes += source.bytes();
   if (events_ != nullptr) {
-    Event event = NewEvent(EventKind::kCopy, output.value, copy);
-    event.place = Place::kOutput;
-    event.source_tensor = event.tensor;
-    event.source = source.raw();
-    event.source_bytes = source.bytes();
-    event.reason = output.copied != Reason::kNone ? output.copied : Reason::kPlacedElsewhere;
-    events_->Record(event);
+    events_->OutputCopied(
+        {output.value, copy}, source,
+        output.copied != Reason::kNone ? output.copied : Reason::kPlacedElsewhere);
   }
   return copy;
 }
 
-absl::StatusOr<std::vector<Tensor>> Step::HandOverOutputs() {
-  const std::vector<Operand>& outputs = program_->outputs;
+absl::StatusOr<std::vector<Tensor>> StepMemory::HandOver(std::span<const Tensor* const> outputs,
+                                                         StepStats& stats) {
   std::vector<Tensor> results(outputs.size());
-  const auto has_buffer = [&](size_t i) { return !run_->outputs.empty() && run_->outputs[i]; };
   // Outputs that the plan copies go first, since they may lie in the storage of one that it does
   // not.
   for (size_t i = 0; i < outputs.size(); ++i) {
-    if (outputs[i].copied == Reason::kNone) continue;
-    const Tensor& tensor = Read(outputs[i]);
+    const Reason copied = program_.outputs[i].copied;
+    if (copied == Reason::kNone) continue;
+    const Tensor& tensor = *outputs[i];
     Storage& storage = Storage::Of(tensor);
     // A tensor that a deferred node made is handed over if it has a storage to itself.
-    if (outputs[i].copied == Reason::kShapeUnknown && !has_buffer(i) && tensor.IsExclusive() &&
+    if (copied == Reason::kShapeUnknown && !HasBuffer(i) && tensor.IsExclusive() &&
         storage.place() != Place::kArena && storage.bytes() == tensor.bytes()) {
       storage.Observe(nullptr, Place::kHeap);
       results[i] = tensor;
     } else {
-      ALIQUOT_ASSIGN_OR_RETURN(results[i], CopyOutput(i));
+      ALIQUOT_ASSIGN_OR_RETURN(results[i], CopyOutput(i, tensor, stats));
     }
   }
   for (size_t i = 0; i < outputs.size(); ++i) {
-    if (outputs[i].copied != Reason::kNone) continue;
-    const Tensor& tensor = Read(outputs[i]);
+    if (program_.outputs[i].copied != Reason::kNone) continue;
+    const Tensor& tensor = *outputs[i];
     if (output_storages_[i] && tensor.raw() == output_storages_[i]->data()) {
-      results[i] = has_buffer(i) ? run_->outputs[i] : tensor;
+      results[i] = HasBuffer(i) ? buffers_[i] : tensor;
     } else {
-      ALIQUOT_ASSIGN_OR_RETURN(results[i], CopyOutput(i));
+      ALIQUOT_ASSIGN_OR_RETURN(results[i], CopyOutput(i, tensor, stats));
     }
   }
   return results;

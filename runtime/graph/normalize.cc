@@ -5,6 +5,7 @@
 
 #include <absl/strings/str_join.h>
 
+#include "runtime/graph/depth_first.h"
 #include "runtime/graph/prepare.h"
 
 namespace aliquot::internal {
@@ -52,36 +53,23 @@ ValueId Need(const Node& node, size_t index) {
 }
 
 // Lists the `roots` and the nodes that they need, each after its needs.
-absl::StatusOr<std::vector<int>> DepthFirst(const Graph& graph, const std::vector<int>& producers,
+absl::StatusOr<std::vector<int>> NeedsFirst(const Graph& graph, const std::vector<int>& producers,
                                             const std::vector<int>& roots) {
-  enum State : uint8_t { kUnseen, kOpen, kDone };
-  std::vector<State> states(graph.nodes.size(), kUnseen);
-  std::vector<int> order;
-  std::vector<std::pair<int, size_t>> stack;  // A node, and the next of its needs.
-  for (const int root : roots) {
-    if (states[root] == kUnseen) stack.emplace_back(root, 0);
-    while (!stack.empty()) {
-      auto& [index, next] = stack.back();
-      const Node& node = graph.nodes[index];
-      states[index] = kOpen;
-      if (next == CountNeeds(node)) {
-        states[index] = kDone;
-        order.push_back(index);
-        stack.pop_back();
-        continue;
-      }
-      const ValueId value = Need(node, next++);
-      if (value == kNoValue || producers[value] == kGiven) continue;
-      const std::string& name = graph.values[value].name;
-      const int producer = producers[value];
-      if (producer == kNobody) return AtNode(Invalid("nothing produces '", name, "'"), node);
-      if (states[producer] == kOpen) {
-        return AtNode(Invalid("the graph has a cycle through '", name, "'"), node);
-      }
-      if (states[producer] == kUnseen) stack.emplace_back(producer, 0);
-    }
-  }
-  return order;
+  const auto name = [&](int node, size_t i) {
+    return graph.values[Need(graph.nodes[node], i)].name;
+  };
+  return DepthFirst(
+      graph.nodes.size(), roots, [&](int node) { return CountNeeds(graph.nodes[node]); },
+      [&](int node, size_t i) -> absl::StatusOr<int> {
+        const ValueId value = Need(graph.nodes[node], i);
+        if (value == kNoValue) return kGiven;
+        if (producers[value] != kNobody) return producers[value];
+        return AtNode(Invalid("nothing produces '", name(node, i), "'"), graph.nodes[node]);
+      },
+      [&](int node, size_t i) {
+        return AtNode(Invalid("the graph has a cycle through '", name(node, i), "'"),
+                      graph.nodes[node]);
+      });
 }
 
 void DropUnreadConstants(Graph& graph) {
@@ -148,9 +136,9 @@ absl::Status SortAndPrune(Graph& graph) {
     }
     if (producers[output] != kGiven) roots.push_back(producers[output]);
   }
-  ALIQUOT_ASSIGN_OR_RETURN(std::vector<int> needed, DepthFirst(graph, producers, roots));
+  ALIQUOT_ASSIGN_OR_RETURN(std::vector<int> needed, NeedsFirst(graph, producers, roots));
   std::ranges::sort(needed);
-  ALIQUOT_ASSIGN_OR_RETURN(const std::vector<int> order, DepthFirst(graph, producers, needed));
+  ALIQUOT_ASSIGN_OR_RETURN(const std::vector<int> order, NeedsFirst(graph, producers, needed));
 
   if (order.size() != graph.nodes.size() || order != needed) {
     std::vector<Node> nodes;

@@ -9,6 +9,8 @@
 
 namespace aliquot::internal {
 
+struct Program;
+
 struct PreparedOutput {
   std::optional<TensorType>
       type;  // Absent if the node leaves it out and the kernel has no use for it.
@@ -26,6 +28,13 @@ struct PreparedNode {
   // From what the graph knows of the node's inputs.
   static absl::StatusOr<PreparedNode> Make(const Graph& graph, const Node& node, int threads);
 
+  // What the built-in ops with bodies need of their context, beyond its public methods.
+  static PreparedNode& Of(PrepareContext& context) { return context.result_; }
+  static const Node& NodeOf(const PrepareContext& context) { return context.node_; }
+  static const Tensor* KnownValue(const PrepareContext& context, int input) {
+    return context.values_[input];
+  }
+
   // The inputs that `output` may be written over, as declared and in order of preference.
   std::vector<int> ForwardCandidates(const Node& node, int output) const;
 
@@ -37,6 +46,7 @@ struct PreparedNode {
   std::optional<std::vector<size_t>> join_offsets;
   std::vector<Forward> forbidden;
   size_t scratch_bytes = 0;
+  std::vector<std::shared_ptr<const Program>> bodies;
 };
 
 // Why a tensor of one type cannot be overwritten with one of the other; kNone if it can.

@@ -5,6 +5,7 @@
 #include "aliquot/safety/testing.h"
 #include "runtime/compile/compile.h"
 #include "runtime/compile/phases.h"
+#include "runtime/execute/step.h"
 #include "safety/checkers.h"
 #include "tests/safety/random_graph.h"
 #include "tests/test_util.h"
@@ -117,6 +118,27 @@ class PlantedFault : public testing::Test {
                    found.end, " ", found.reader),
               Text(NameOf(hazard), " ", node, " ", victim, " ", begin, " ", end, " ", reader))
         << found;
+    // A faulty kernel is wrong under any plan, but a faulty plan must change no value.
+    if (found.op.starts_with("Planted") && found.op != "PlantedCopy") return;
+    const absl::StatusOr<StepResult> spoilt = Execute(*program);
+    if (hazard == Hazard::kStaleShapes) {
+      EXPECT_TRUE(FailsWith(spoilt, "'x' was planned for float32[6]"));
+      return;
+    }
+    const auto unshared =
+        Must(internal::Compile(graph, {.alias = false, .forward = false, .plan = false}));
+    const std::vector<float> fed_values = ValuesOf(feed);
+    const StepResult expected = Must(Execute(*unshared));
+    ASSERT_TRUE(spoilt.ok()) << spoilt.status();
+    for (size_t i = 0; i < expected.outputs.size(); ++i) {
+      EXPECT_EQ(ValuesOf(spoilt->outputs[i]), ValuesOf(expected.outputs[i]));
+    }
+    EXPECT_EQ(fed_values, ValuesOf(Sample(feed.shape())));
+  }
+
+  absl::StatusOr<StepResult> Execute(const Program& plan) {
+    const auto arena = Must(internal::Storage::Allocate(plan.arena_bytes, DefaultAllocator()));
+    return internal::Step::Run(plan, {}, {&fed, 1}, {}, {.arena = arena});
   }
 
   Graph graph;
@@ -229,6 +251,13 @@ TEST_F(PlantedFault, AReuseIsSafeOnlyInAnotherOrder) {
   Compile({Add("relu", "Relu", {a}), Fresh("other", a)});
   At("relu").outputs[0].forward_from = 0;
   Expect(Hazard::kUnordered, "relu", "a", 0, 24, "other");
+}
+
+TEST_F(PlantedFault, AForwardAheadOfTheSameNodesOtherOperand) {
+  const ValueId a = Add("a", "Neg", {x});
+  Compile({Add("y", "Sub", {Add("relu", "Relu", {a}), a})});
+  At("relu").outputs[0].forward_from = 0;
+  Expect(Hazard::kUnordered, "relu", "a", 0, 24, "y");
 }
 
 TEST_F(PlantedFault, CheckUndoesWhatAKernelDoesToAConstant) {

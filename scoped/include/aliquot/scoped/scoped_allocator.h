@@ -23,8 +23,12 @@
 namespace aliquot {
 
 namespace internal {
-struct PlannedScopes;
-}
+struct Backing;
+struct Part;
+struct Whole;
+struct OrElse;
+struct Unchecked {};
+}  // namespace internal
 
 // Where the fields of a scope lie in its backing. Cheap to copy.
 class ScopeLayout {
@@ -46,10 +50,10 @@ class ScopeLayout {
   size_t bytes() const { return bytes_; }  // Of the backing, padding included.
   int64_t elements() const { return static_cast<int64_t>(bytes_ / SizeOf(dtype_)); }
 
- private:
-  friend struct internal::PlannedScopes;
+  // Not public. Fields may share bytes if they are not live together.
+  ScopeLayout(internal::Unchecked, DType dtype, std::vector<Field> fields, size_t bytes);
 
-  ScopeLayout(DType dtype, std::vector<Field> fields, size_t bytes);
+ private:
   static absl::StatusOr<ScopeLayout> Aligned(DType dtype, const std::vector<Shape>& shapes,
                                              size_t alignment);
 
@@ -94,8 +98,12 @@ class ScopedAllocatorContainer {
 
   size_t copied_bytes() const;
 
+  // Not public: the same three for the executor, whose plan has the layouts. See planned_scopes.h.
+  absl::Status AddScope(int64_t scope_id, internal::Backing backing, const ScopeLayout& layout);
+  absl::StatusOr<Tensor> Concat(const internal::Whole& whole, internal::OrElse& or_else);
+  absl::StatusOr<Tensor> Split(const internal::Part& part, internal::OrElse& or_else);
+
  private:
-  friend struct internal::PlannedScopes;
   friend class ScopedAllocatorMgr;
   struct State;
   std::unique_ptr<State> state_;
