@@ -38,15 +38,18 @@ NodePass ChainVariadicOp;
 GraphPass Coalesce;
 NodePass LowerBatchNormalization;
 GraphPass LowerScopes;
+GraphPass MergeEqualWeights;
 
 namespace dnn {
 void RegisterBlockedOps();
 void RegisterConvolutions();
 void RegisterProducts();
+void RegisterTiedTables();
 
 NodePass FoldAffineIntoConv;
 NodePass FuseEpilogue;
 NodePass FusePatterns;
+GraphPass GatherFromProducts;
 GraphPass KeepImagesBlocked;
 NodePass LowerGemm;
 NodePass PackWeights;
@@ -78,6 +81,7 @@ void RegisterFamilies() {
   dnn::RegisterBlockedOps();
   dnn::RegisterConvolutions();
   dnn::RegisterProducts();
+  dnn::RegisterTiedTables();
   RegisterNormalizations();
   RegisterPooling();
   // scope/
@@ -107,8 +111,12 @@ void RegisterPasses() {
       {"chain-variadic-ops", kLower, 100, OnEachNode(ChainVariadicOp)},
       {"lower-batch-normalization", kLower, 100, OnEachNode(LowerBatchNormalization)},
       {"lower-gemm", kLower, 100, OnEachNode(dnn::LowerGemm)},
+      // Before anything is folded, so that no weight is held twice even for a moment.
+      {"merge-equal-weights", kLower, 1000, MergeEqualWeights},
+      {"gather-from-products", kLower, 1010, dnn::GatherFromProducts},
 
       {"fold-affine-into-conv", kSimplify, 0, OnEachNode(dnn::FoldAffineIntoConv)},
+      {"merge-folded-weights", kSimplify, 5, MergeEqualWeights},
       {"pack-weights", kSimplify, 10, OnEachNode(dnn::PackWeights)},
 
       {"fuse-patterns", kFuse, -10, OnEachNode(dnn::FusePatterns)},

@@ -117,15 +117,23 @@ void PackConvTranspose(Rewriter& at) {
   at.Finish("_FromBlocked", {y}, {{"channels", outputs}});
 }
 
+ValueId PackPanels(Rewriter& at, ValueId matrix, const Shape& shape) {
+  const int64_t panel = PanelWidth();
+  const int64_t rows = RoundUp(shape[0], BlockSize());
+  const int64_t panels = CeilDiv(shape[1], panel);
+  return Pack(at, matrix, shape, {rows, panels * panel}, {rows, panels, panel}, {1, 0, 2});
+}
+
 void PackMatMul(Rewriter& at) {
   const std::optional<Shape> shape = WeightsShape(at, at.input(1), 2);
   if (!shape) return;
-  const int64_t panel = PanelWidth();
-  const int64_t rows = RoundUp((*shape)[0], BlockSize());
-  const int64_t panels = CeilDiv((*shape)[1], panel);
-  const ValueId weights =
-      Pack(at, at.input(1), *shape, {rows, panels * panel}, {rows, panels, panel}, {1, 0, 2});
-  at.Finish("_Linear", {at.input(0), weights}, {{"inputs", (*shape)[0]}, {"outputs", (*shape)[1]}});
+  at.Finish("_Linear", {at.input(0), PackPanels(at, at.input(1), *shape)},
+            {{"inputs", (*shape)[0]}, {"outputs", (*shape)[1]}});
+}
+
+void PackTiedTable(Rewriter& at) {
+  const std::optional<Shape> shape = WeightsShape(at, at.input(0), 2);
+  if (shape) at.node().inputs[0] = PackPanels(at, at.input(0), *shape);
 }
 
 }  // namespace
@@ -155,11 +163,13 @@ void FoldAffineIntoConv(Rewriter& at) {
 void PackWeights(Rewriter& at) {
   const std::string& op = at.node().op;
   // A control edge would keep the packing from being folded.
-  if ((op != "Conv" && op != "ConvTranspose" && op != "MatMul") || !at.node().after.empty() ||
-      BlockSize() == 0) {
-    return;
-  }
-  (op == "Conv" ? PackConv : op == "MatMul" ? PackMatMul : PackConvTranspose)(at);
+  if (!at.node().after.empty()) return;
+  const auto pack = op == "Conv"            ? PackConv
+                    : op == "ConvTranspose" ? PackConvTranspose
+                    : op == "MatMul"        ? PackMatMul
+                    : op == "_GatherPanels" ? PackTiedTable
+                                            : nullptr;
+  if (pack != nullptr && BlockSize() != 0) pack(at);
 }
 
 }  // namespace aliquot::ops::dnn

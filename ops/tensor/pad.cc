@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "ops/support/cuts.h"
+#include "ops/support/move.h"
 #include "ops/support/support.h"
 #include "ops/tensor/arguments.h"
 #include "ops/tensor/chunks.h"
@@ -72,6 +73,16 @@ absl::StatusOr<Kernel> PreparePad(PrepareContext& node) {
                              MapAxis(mode, axes[i], x.shape[axes[i]], pads[i], after));
   }
   std::ranges::sort(maps, {}, &AxisMap::axis);
+  const auto appends = [&](const AxisMap& map) {
+    return map.run_begin == 0 && map.run_end == x.shape[map.axis];
+  };
+  if (IsSpent(node) && mode == Mode::kConstant && !node.has_input(2) && !maps.empty() &&
+      std::ranges::all_of(maps, appends)) {
+    Shape padded = x.shape;
+    for (const AxisMap& map : maps) padded[map.axis] = map.size;
+    node.SetOutput(0, x.dtype, padded);
+    return MoveSpentInput(x.shape, DenseStrides(x.shape), DenseStrides(padded));
+  }
   ALIQUOT_ASSIGN_OR_RETURN(Tensor zero, Tensor::Allocate(x.dtype, {}));
   std::memset(zero.raw(), 0, zero.bytes());
   return PrepareRemap(node, std::move(maps), std::move(zero), 2);

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "ops/support/cuts.h"
+#include "ops/support/move.h"
 #include "ops/support/simd.h"
 #include "ops/support/strided.h"
 #include "ops/support/support.h"
@@ -139,6 +140,7 @@ absl::StatusOr<Kernel> PrepareTranspose(PrepareContext& node) {
   const StridedCopy copy(x.dtype, shape, strides);
   if (copy.is_contiguous()) return Relabel(node, std::move(shape));
   node.SetOutput(0, x.dtype, shape);
+  if (IsSpent(node)) return MoveSpentInput(shape, strides, DenseStrides(shape));
   if (SizeOf(x.dtype) == sizeof(float) && !last_axis_stays)
     return TransposeMatrices(shape, strides);
   return [copy](KernelContext& context) -> absl::Status {

@@ -8,6 +8,8 @@
 namespace aliquot::internal {
 namespace {
 
+constexpr size_t kLeastSpentBytes = size_t{8} << 20;
+
 class Inference {
  public:
   Inference(Graph& graph, int threads)
@@ -18,6 +20,8 @@ class Inference {
       }
     }
     for (const ValueId value : graph.outputs) ++readers_[value];
+    for (const GraphInput& input : graph.inputs)
+      is_plan_ |= graph.values[input.value].type.has_value();
   }
 
   // A folded output leaves its node, so that a node with none left is pruned.
@@ -28,7 +32,7 @@ class Inference {
 
     ALIQUOT_ASSIGN_OR_RETURN(PreparedNode prepared, PreparedNode::Make(graph_, node, threads_));
     if (prepared.deferred) return absl::OkStatus();
-    if (foldable) return Fold(node, prepared);
+    if (foldable && IsWorthFolding(prepared)) return Fold(node, prepared);
     for (size_t i = 0; i < node.outputs.size(); ++i) {
       PreparedOutput& output = prepared.outputs[i];
       if (node.outputs[i] == kNoValue || output.bounded) continue;
@@ -43,6 +47,18 @@ class Inference {
     const auto is_known = [&](ValueId id) { return id == kNoValue || graph_.values[id].constant; };
     return node.after.empty() && std::ranges::all_of(node.inputs, is_known) &&
            !FindOp(node.op)->has_side_effects;
+  }
+
+  bool IsWorthFolding(const PreparedNode& prepared) const {
+    return !is_plan_ || std::ranges::all_of(prepared.outputs, [](const PreparedOutput& output) {
+      return !output.type || output.view_of >= 0 || output.type->bytes() <= kMaxBytesFoldedForPlan;
+    });
+  }
+
+  bool IsSpent(ValueId value) const {
+    return value != kNoValue && readers_[value] == 1 &&
+           graph_.values[value].constant.bytes() >= kLeastSpentBytes &&
+           graph_.values[value].constant.IsExclusive();
   }
 
   void MakeConstant(Node& node, size_t output, Tensor tensor) {
@@ -62,6 +78,7 @@ class Inference {
                     node);
     }
     growth_ -= static_cast<int64_t>(prepared.scratch_bytes);
+    if (!node.inputs.empty() && IsSpent(node.inputs[0])) node.attributes.Set(kSpentNote, 1);
     ALIQUOT_ASSIGN_OR_RETURN(std::vector<Tensor> results, Step::Evaluate(graph_, node, threads_));
     for (size_t i = 0; i < node.outputs.size(); ++i) {
       if (node.outputs[i] != kNoValue) MakeConstant(node, i, std::move(results[i]));
@@ -80,6 +97,7 @@ class Inference {
   Graph& graph_;
   const int threads_;
   std::vector<int> readers_;
+  bool is_plan_ = false;
   int64_t growth_ = 0;
 };
 

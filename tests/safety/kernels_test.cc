@@ -81,6 +81,8 @@ std::vector<KernelSample> Samples() {
       {"Tile", {matrix, List({2, 2})}},
       {"Unsqueeze", {matrix, List({1})}},
       {"Where", {mask, matrix, other}},
+      {"_GatherPanels", {matrix, List({36, -2})}, {{"rows", 3}, {"columns", 37}, {"axis", 1}}},
+      {"_GatherPanels", {Random({2, 4, 8}), List({2, 0})}, {{"rows", 3}, {"columns", 13}}},
       {"_ScopedAllocatorConcat", {Random({3}), Random({4})}, scope("_shapes")},
       {"_ScopedAllocatorSplit", {Random({32})}, scope("shapes"), 2},
   };
