@@ -20,6 +20,7 @@ core_module_sources = files(
   'python/core_module.cc',
   'python/hooks.cc',
   'python/host_memory.cc',
+  'python/job_tally.cc',
   'python/stacks.cc',
 )
 runtime_module_sources = files(

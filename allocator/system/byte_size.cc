@@ -22,8 +22,8 @@ absl::StatusOr<size_t> ParseBytes(const std::string& text) {
   const std::string lower = absl::AsciiStrToLower(absl::StripAsciiWhitespace(text));
   absl::string_view number = lower;
   double unit = 1;
-  const bool binary = absl::ConsumeSuffix(&number, "ib");
-  if (!binary) absl::ConsumeSuffix(&number, "b");
+  absl::ConsumeSuffix(&number, "b");
+  const bool binary = absl::ConsumeSuffix(&number, "i");
   if (const size_t power =
           number.empty() ? std::string::npos : std::string_view("kmgt").find(number.back());
       power != std::string::npos) {
@@ -31,7 +31,7 @@ absl::StatusOr<size_t> ParseBytes(const std::string& text) {
     number.remove_suffix(1);
   }
   double count = 0;
-  if (absl::SimpleAtod(number, &count) && count >= 0 && count * unit < 0x1p62 &&
+  if (absl::SimpleAtod(number, &count) && count >= 0 && count * unit < 0x1p63 &&
       (unit > 1 || !binary)) {
     return static_cast<size_t>(count * unit);
   }

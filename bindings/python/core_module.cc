@@ -1,7 +1,9 @@
 // aliquot._core: the hooks, scopes and the planner. `_core.pyi` gives the signatures.
 #include "aliquot/allocator/plan/planner.h"
+#include "allocator/system/byte_size.h"
 #include "bindings/python/hooks.h"
 #include "bindings/python/host_memory.h"
+#include "bindings/python/job_tally.h"
 #include "bindings/python/stacks.h"
 #include "bindings/python/tensor_object.h"
 #include "bindings/whole_scope.h"
@@ -51,6 +53,26 @@ Object SetNumpyHook(PyObject* args) {
 
 Object HostTableAddress(PyObject*) {
   return Build("k", reinterpret_cast<uintptr_t>(&TheHostTable()));
+}
+
+// For `_runtime`, whose models count towards the limit and the trace.
+Object InstalledAllocator(PyObject*) {
+  Allocator* allocator = HostMemory::Get().installed();
+  if (allocator == nullptr) return None();
+  return Own(PyCapsule_New(allocator, "aliquot.Allocator", nullptr));
+}
+
+Object ParseSize(PyObject* args) {
+  const char* text = nullptr;
+  Parse(args, "y", &text);
+  const absl::StatusOr<size_t> bytes = internal::ParseBytes(text);
+  return bytes.ok() ? Build("k", *bytes) : None();
+}
+
+Object FormatSize(PyObject* args) {
+  double bytes = 0;
+  Parse(args, "d", &bytes);
+  return FromText(internal::FormatBytes(bytes));
 }
 
 Object MakeScope(PyObject* args) {
@@ -115,6 +137,9 @@ PyMethodDef functions[] = {Entry<Install>("install"),
                            Entry<MarkStep>("mark_step"),
                            Entry<SetNumpyHook>("hook_numpy"),
                            Entry<HostTableAddress>("host_table"),
+                           Entry<InstalledAllocator>("allocator"),
+                           Entry<ParseSize>("parse_size"),
+                           Entry<FormatSize>("format_size"),
                            Entry<MakeScope>("scope"),
                            Entry<MakePlan>("plan"),
                            Entry<CheckPlan>("validate_plan"),
@@ -125,6 +150,7 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT, "aliquot._core", nullptr, -1, f
 Object MakeModule() {
   Object module = Own(PyModule_Create(&definition));
   AddTensorType(module.get());
+  AddJobFunctions(module.get());
   if (PyModule_AddStringConstant(module.get(), "version", ALIQUOT_VERSION) != 0) throw Raised();
   return module;
 }

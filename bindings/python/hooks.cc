@@ -5,7 +5,9 @@
 #include "allocator/guard/poison.h"
 #include "allocator/system/pages.h"
 #include "bindings/ort_allocator.h"
+#include "bindings/python/host_abi.h"
 #include "bindings/python/host_memory.h"
+#include "bindings/python/job_tally.h"
 
 namespace aliquot::python {
 namespace {
@@ -14,22 +16,13 @@ HostMemory& memory = HostMemory::Get();
 
 bool Allocate(size_t bytes, void** block) {
   Allocator* allocator = memory.installed();
-  if (allocator != nullptr) *block = memory.heap().Allocate(*allocator, bytes);
-  return allocator != nullptr;
+  if (allocator == nullptr) return false;
+  *block = memory.heap().Allocate(*allocator, bytes);
+  if (is_job_worker) TallyAllocation(*allocator, bytes, *block == nullptr);
+  return true;
 }
 
 bool Free(void* block) { return memory.heap().Free(block); }
-
-// `PyDataMem_Handler` of NEP 49, version 1.
-struct NumpyHandler {
-  char name[127];
-  uint8_t version;
-  void* context;
-  void* (*malloc)(void* context, size_t bytes);
-  void* (*calloc)(void* context, size_t count, size_t size);
-  void* (*realloc)(void* context, void* block, size_t bytes);
-  void (*free)(void* context, void* block, size_t bytes);
-};
 
 const NumpyHandler* numpy_own = nullptr;
 
@@ -60,17 +53,16 @@ void NumpyFree(void* /*context*/, void* block, size_t bytes) {
   if (!Free(block)) numpy_own->free(numpy_own->context, block, bytes);
 }
 
-// A function of ONNX Runtime's `OrtApi`, a table to which it only ever appends.
+// Calls a function of ONNX Runtime's `OrtApi`.
 template <typename... Arguments>
 void* CallOrt(void* const* api, int index, Arguments... arguments) {
   return reinterpret_cast<void* (*)(Arguments...)>(api[index])(arguments...);
 }
 
 void* RegisterWithOrt(void* const* api) {
-  enum { kCreateEnv = 3, kCreateCpuMemoryInfo = 69, kReleaseEnv = 92, kRegisterAllocator = 176 };
-  enum { kLogWarnings = 2, kDeviceAllocator = 0, kDefaultMemory = 0 };
   OrtMemoryInfo* info = nullptr;
-  if (void* error = CallOrt(api, kCreateCpuMemoryInfo, kDeviceAllocator, kDefaultMemory, &info)) {
+  if (void* error =
+          CallOrt(api, kOrtCreateCpuMemoryInfo, kOrtDeviceAllocator, kOrtDefaultMemory, &info)) {
     return error;
   }
   static auto* const adaptor = new internal::OrtAdaptor(
@@ -78,9 +70,9 @@ void* RegisterWithOrt(void* const* api) {
       Free);
   // This is another reference to the one environment, which the Python module keeps alive.
   void* env = nullptr;
-  if (void* error = CallOrt(api, kCreateEnv, kLogWarnings, "aliquot", &env)) return error;
-  void* error = CallOrt(api, kRegisterAllocator, env, adaptor);
-  reinterpret_cast<void (*)(void*)>(api[kReleaseEnv])(env);
+  if (void* error = CallOrt(api, kOrtCreateEnv, kOrtLogWarnings, "aliquot", &env)) return error;
+  void* error = CallOrt(api, kOrtRegisterAllocator, env, adaptor);
+  reinterpret_cast<void (*)(void*)>(api[kOrtReleaseEnv])(env);
   return error;
 }
 
@@ -91,10 +83,9 @@ void* RegisterWithOrt(void* const* api) {
 void HookNumpy(PyObject* api, bool active) {
   static NumpyHandler handler = {"", 1, nullptr, NumpyMalloc, NumpyCalloc, NumpyRealloc, NumpyFree};
   if (numpy_own == nullptr) {
-    constexpr int kDefaultHandler = 306;
     auto* const* table = static_cast<PyObject***>(PyCapsule_GetPointer(api, nullptr));
     if (table == nullptr) throw Raised();
-    PyObject* capsule = *table[kDefaultHandler];
+    PyObject* capsule = *table[kNumpyDefaultHandler];
     numpy_own = static_cast<NumpyHandler*>(PyCapsule_GetPointer(capsule, "mem_handler"));
     if (numpy_own == nullptr || PyCapsule_SetPointer(capsule, &handler) != 0) throw Raised();
   }

@@ -1,6 +1,9 @@
 #include "bindings/python/host_memory.h"
 
+#include <cstdio>
+
 #include "aliquot/allocator/status.h"
+#include "bindings/python/job_tally.h"
 #include "bindings/python/stacks.h"
 
 namespace aliquot::python {
@@ -17,6 +20,11 @@ std::string AllocatingLine() {
   });
   if (frame == stack.end()) frame = stack.begin();
   return Text(frame->file, ":", frame->line);
+}
+
+void ReportGuardFault(const GuardFault& fault) {
+  std::fputs(Text("aliquot: ", fault, '\n').c_str(), stderr);
+  TallyFault();
 }
 
 }  // namespace
@@ -36,8 +44,10 @@ absl::Status HostMemory::Install(const ArenaOptions& options,
   auto next = std::make_unique<Installation>();
   next->outermost = &arenas_.try_emplace(options.limit, options).first->second;
   if (check) {
-    next->outermost = &next->guard.emplace(
-        *next->outermost, GuardOptions{.report_leaks = false, .origin = AllocatingLine});
+    next->outermost =
+        &next->guard.emplace(*next->outermost, GuardOptions{.report_leaks = false,
+                                                            .origin = AllocatingLine,
+                                                            .on_fault = ReportGuardFault});
   }
   if (trace) {
     ALIQUOT_ASSIGN_OR_RETURN(next->recorder, TraceRecorder::Open(*trace));
@@ -55,6 +65,7 @@ HostMemory::Ending HostMemory::Uninstall() {
   if (last.recorder) ending.trace = last.recorder->Close();
   if (last.guard) last.guard->Verify();
   last.outermost->Trim();
+  TallyStats(last.outermost->Stats());
   if (last.guard) ending.faults = last.guard->fault_count();
   return ending;
 }

@@ -13,10 +13,12 @@ from aliquot._install import (
     hooked,
     install,
     installed,
+    load_ipython_extension,
     stats,
     step,
     trim,
     uninstall,
+    unload_ipython_extension,
 )
 from aliquot._model import Input, Model, Outputs, StepStats
 from aliquot._plan import Buffer, Plan, plan, validate_plan
@@ -38,10 +40,12 @@ __all__ = [
     "hooked",
     "install",
     "installed",
+    "load_ipython_extension",
     "plan",
     "stats",
     "step",
     "trim",
     "uninstall",
+    "unload_ipython_extension",
     "validate_plan",
 ]

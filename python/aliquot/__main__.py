@@ -10,18 +10,20 @@ import os
 import pkgutil
 import runpy
 import sys
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import BuiltinImporter, SourceFileLoader
 from types import ModuleType
 
 import aliquot
+from aliquot import _job
+from aliquot._core import format_size
+from aliquot._hosts import HOOKS
 from aliquot._install import warn
-from aliquot._sizes import format_size
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m aliquot",
-        usage="%(prog)s [--trace FILE] [--check] [--memory-limit SIZE] [-m] SCRIPT [ARGS]...",
+        usage="%(prog)s [--trace FILE] [--check] [--memory-limit SIZE] [-m | -c] SCRIPT [ARGS]...",
         description="Runs a script with aliquot as the allocator of NumPy, PyTorch and "
         "ONNX Runtime, and reports its peak memory on standard error.",
         allow_abbrev=False,
@@ -32,25 +34,35 @@ def _parser() -> argparse.ArgumentParser:
         "--check", action="store_true", help="fill fresh memory with NaN and report stray writes"
     )
     parser.add_argument("--memory-limit", metavar="SIZE", help="hold at most this, such as 2G")
-    parser.add_argument("-m", dest="module", action="store_true", help="SCRIPT names a module")
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("-m", dest="module", action="store_true", help="SCRIPT names a module")
+    kind.add_argument("-c", dest="code", action="store_true", help="SCRIPT is the program's text")
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
 
 
-def _run_file(path: str) -> None:
+def _run_as_main(source: str | bytes, file: str, **attributes: object) -> None:
     """Unlike runpy, leaves the script as __main__ for the threads and handlers that outlive it."""
-    path = os.path.abspath(path)
-    with open(path, "rb") as file:
-        code = compile(file.read(), path, "exec", dont_inherit=True)
+    code = compile(source, file, "exec", dont_inherit=True)
     module = ModuleType("__main__")
-    vars(module).update(
-        __file__=path,
-        __cached__=None,
-        __builtins__=builtins,
-        __loader__=SourceFileLoader("__main__", path),
-    )
+    vars(module).update(attributes, __builtins__=builtins)
     sys.modules["__main__"] = module
     exec(code, vars(module))
+
+
+def _run_file(path: str) -> None:
+    path = os.path.abspath(path)
+    with open(path, "rb") as file:
+        source = file.read()
+    loader = SourceFileLoader("__main__", path)
+    _run_as_main(source, path, __file__=path, __cached__=None, __loader__=loader)
+
+
+def _run_code(source: str) -> None:
+    sys.argv[0] = "-c"
+    if not sys.flags.safe_path:
+        sys.path[0] = ""
+    _run_as_main(source, "<string>", __loader__=BuiltinImporter)
 
 
 def _run(script: str, is_module: bool) -> None:
@@ -65,14 +77,42 @@ def _run(script: str, is_module: bool) -> None:
         _run_file(script)
 
 
+def _blocks(counts: aliquot.Stats | _job.Tally) -> str:
+    refused = f", {counts.failures:,} refused" if counts.failures else ""
+    return f"{counts.allocations:,} blocks{refused}"
+
+
+def _report_resident_peak() -> None:
+    # Not getrusage, whose peak may be that of the program that started this one.
+    with contextlib.suppress(OSError), open("/proc/self/status", "rb") as status:
+        for line in status:
+            if line.startswith(b"VmHWM:"):
+                peak = format_size(int(line.split()[1]) << 10)
+                warn(f"peak resident {peak}, with all that aliquot does not see")
+
+
+def _report_workers() -> None:
+    if sys.flags.ignore_environment or sys.flags.no_site:
+        warn("under -E, -I or -S, workers that are not forked keep their own allocators")
+    tally = _job.tally()
+    if not tally.workers:
+        return
+    workers = f"{tally.workers:,} {'worker' if tally.workers == 1 else 'workers'}"
+    hosts = ", ".join(name for bit, name in enumerate(HOOKS) if tally.hosts >> bit & 1)
+    live, held = format_size(tally.peak_live_bytes), format_size(tally.peak_held_bytes)
+    warn(f"{workers} hooked {hosts or 'nothing'}: {_blocks(tally)}")
+    warn(f"in any one worker, peak live {live} and peak held {held}")
+
+
 def _report(process: int) -> None:
     if os.getpid() != process:
         return
     stats = aliquot.stats()
-    refused = f", {stats.failures:,} refused" if stats.failures else ""
     warn(f"hooked {', '.join(aliquot.hooked()) or 'nothing'}")
-    warn(f"peak live {format_size(stats.peak_live_bytes)}, {stats.allocations:,} blocks{refused}")
+    warn(f"peak live {format_size(stats.peak_live_bytes)}, {_blocks(stats)}")
     warn(f"peak held {format_size(stats.peak_held_bytes)}")
+    _report_resident_peak()
+    _report_workers()
     try:
         aliquot.uninstall()
     except aliquot.CheckError as error:
@@ -98,7 +138,7 @@ def main() -> None:
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not command:
         parser.error("name the script to run")
-    if not options.module and not os.path.exists(command[0]):
+    if not (options.module or options.code) and not os.path.exists(command[0]):
         parser.error(f"there is no script {command[0]!r}")
     try:
         aliquot.install(memory_limit=options.memory_limit, trace=options.trace, check=options.check)
@@ -108,7 +148,10 @@ def main() -> None:
     atexit.register(_report, os.getpid())
     sys.argv = command
     try:
-        _run(command[0], options.module)
+        if options.code:
+            _run_code(command[0])
+        else:
+            _run(command[0], options.module)
     except Exception as error:
         _print_exception(error)
         sys.exit(1)

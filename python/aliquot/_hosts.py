@@ -6,6 +6,7 @@ import contextlib
 import functools
 import re
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -45,14 +46,28 @@ def _mark_step(*_: object) -> None:
         _core.mark_step()
 
 
+# The hook while it is in place, and the sessions that it made.
+_onnxruntime_users: weakref.WeakSet[object] = weakref.WeakSet()
+
+
 @functools.cache
 def _register_with_onnxruntime(onnxruntime: ModuleType) -> None:
     onnxruntime.SessionOptions().register_custom_ops_library(_core.__file__)
+    original = onnxruntime.RunOptions.add_run_config_entry
+
+    # A run fails if it is to shrink a CPU arena that is not ONNX Runtime's. Ours shrinks by itself.
+    def add_run_config_entry(self: object, key: str, value: str) -> None:
+        if key == "memory.enable_memory_arena_shrinkage" and _onnxruntime_users:
+            value = ";".join(arena for arena in value.split(";") if arena.split(":")[0] != "cpu")
+        original(self, key, value)
+
+    onnxruntime.RunOptions.add_run_config_entry = add_run_config_entry
 
 
 @contextlib.contextmanager
 def _hook_onnxruntime(onnxruntime: ModuleType) -> Iterator[None]:
-    _require_version(onnxruntime, 1, 17)
+    # Earlier versions keep their Python sessions in an environment that C cannot reach.
+    _require_version(onnxruntime, 1, 23)
     _register_with_onnxruntime(onnxruntime)
     original = onnxruntime.InferenceSession.__init__
     setting = "session.use_env_allocators"
@@ -67,9 +82,12 @@ def _hook_onnxruntime(onnxruntime: ModuleType) -> Iterator[None]:
         except RuntimeError:
             options.add_session_config_entry(setting, "1")
         original(self, path_or_bytes, options, *args, **kwargs)
+        _onnxruntime_users.add(self)
 
     onnxruntime.InferenceSession.__init__ = init
+    _onnxruntime_users.add(init)
     yield
+    _onnxruntime_users.discard(init)
     onnxruntime.InferenceSession.__init__ = original
 
 

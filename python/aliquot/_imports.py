@@ -44,6 +44,35 @@ class ImportWatcher:
             self._callback(module)
 
 
+class ImportTrigger:
+    """Calls `callback` once, just before the first of the named modules is imported.
+
+    The watcher that the callback returns then sees that import.
+    """
+
+    def __init__(self, names: Collection[str], callback: Callable[[], ImportWatcher]) -> None:
+        self._names = names
+        self._callback = callback
+
+    def start(self) -> None:
+        if any(name in sys.modules for name in self._names):
+            self._callback()
+        else:
+            sys.meta_path.insert(0, self)
+
+    def stop(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self._names or self not in sys.meta_path:
+            return None
+        self.stop()
+        return self._callback().find_spec(name, path, target)
+
+
 class _NotifyingLoader:
     """Stands in for a spec's loader until the module runs."""
 

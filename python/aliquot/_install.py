@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
+import operator
 import os
 import sys
 from collections.abc import Iterator
 from types import ModuleType
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
-from aliquot import _core
+from aliquot import _core, _job
 from aliquot._hosts import HOOKS
-from aliquot._imports import ImportWatcher
+from aliquot._imports import ImportTrigger, ImportWatcher
 from aliquot._sizes import parse_size
 
 
@@ -33,7 +35,10 @@ class CheckError(RuntimeError):
 
 
 class _Installation:
-    def __init__(self) -> None:
+    def __init__(self, inherited: bool) -> None:
+        self.inherited = inherited  # From the environment, so the process may install its own.
+        self.is_worker = inherited
+        self.leads_job = False
         self.hooked: list[str] = []
         self.hooks = contextlib.ExitStack()
         self.watcher = ImportWatcher(HOOKS, self._hook)
@@ -48,29 +53,17 @@ class _Installation:
             warn(f"{name} keeps its own allocator: {error}")
         else:
             self.hooked.append(name)
+            _core.tally_host(list(HOOKS).index(name))
 
 
 _current: _Installation | None = None
+_awaiting_host: ImportTrigger | None = None
 
 
 def warn(message: str) -> None:
     # The script may have closed or replaced sys.stderr.
     with contextlib.suppress(OSError, ValueError):
         print(f"aliquot: {message}", file=sys.__stderr__, flush=True)
-
-
-def _rank() -> str | None:
-    names = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
-    return next((os.environ[name] for name in names if os.environ.get(name, "").isdigit()), None)
-
-
-def _trace_path(trace: str) -> str:
-    """Gives each rank of torchrun or mpirun a file of its own."""
-    rank = _rank()
-    if "{rank}" in trace or rank is None:
-        return trace.replace("{rank}", rank or "0")
-    stem, extension = os.path.splitext(trace)
-    return f"{stem}.rank{rank}{extension}"
 
 
 def install(
@@ -84,30 +77,106 @@ def install(
     Past `memory_limit`, in bytes or such as "2G", hosts raise their own out-of-memory errors.
     `trace` names a file for ``aliquot trace``. With `check`, fresh memory is NaN and stray writes
     are reported. A host that cannot be hooked keeps its own allocator, and a line on standard error
-    says why. Raises RuntimeError if aliquot is installed already.
+    says why. Python processes that start meanwhile do the same, each with a limit and a trace of
+    its own. Raises RuntimeError if aliquot is installed already.
     """
-    global _current
-    if _current is not None:
+    if _current is not None and not _current.inherited:
         raise RuntimeError("aliquot is already installed")
     if trace == "":
         raise ValueError("the name of the trace is empty")
+    options = _job.Options(
+        None if memory_limit is None else operator.index(parse_size(memory_limit)),
+        None if trace is None else os.fsdecode(trace),
+        bool(check),
+    )
+    uninstall()
+    _core.set_job_worker(False)
+    installation = _start(options, inherited=False)
+    try:
+        installation.hooks.enter_context(_job.lead(options))
+    except OSError as error:
+        warn(f"workers that are not forked keep their own allocators: {error}")
+    else:
+        installation.leads_job = True
+
+
+def _start(options: _job.Options, *, inherited: bool) -> _Installation:
+    """What `install` does in each process of the job."""
+    global _current
+    trace = options.trace and _job.trace_path(options.trace, worker=inherited)
     _core.install(
-        None if memory_limit is None else parse_size(memory_limit),
-        b"" if trace is None else os.fsencode(_trace_path(os.fspath(trace))),
-        check,
+        options.memory_limit,
+        os.fsencode(trace or ""),
+        options.check,
         os.fsencode(os.path.dirname(__file__) + os.sep),
     )
-    _current = _Installation()
+    _current = _Installation(inherited)
     _current.watcher.start()
+    return _current
+
+
+def join_job() -> None:
+    """Installs the job's options once a host is imported, so that helpers leave no traces."""
+    global _awaiting_host
+    options = _job.join()
+
+    def start() -> ImportWatcher:
+        _uninstall_on_abrupt_exit()
+        try:
+            return _start(options, inherited=True).watcher
+        except OSError as error:
+            warn(f"worker {os.getpid()} is not traced: {error}")
+            return _start(options._replace(trace=None), inherited=True).watcher
+
+    _awaiting_host = ImportTrigger((*HOOKS, "aliquot._runtime"), start)
+    _awaiting_host.start()
+
+
+def _become_forked_worker() -> None:
+    if _current is None:
+        return
+    _core.set_job_worker(_current.leads_job or _current.is_worker)
+    for name in _current.hooked:
+        _core.tally_host(list(HOOKS).index(name))
+    _current.is_worker = True
+    _current.leads_job = False
+    _uninstall_on_abrupt_exit()
+
+
+os.register_at_fork(after_in_child=_become_forked_worker)
+
+
+@functools.cache
+def _uninstall_on_abrupt_exit() -> None:
+    """Workers tend to leave by os._exit, which runs no exit handlers."""
+    original = os._exit
+
+    @functools.wraps(original)
+    def leave(status: int) -> NoReturn:
+        try:
+            _uninstall_at_exit()
+        finally:
+            original(status)
+
+    os._exit = leave
 
 
 @atexit.register
+def _uninstall_at_exit() -> None:
+    # A worker's faults are in the tally, for the job's first process to raise.
+    with contextlib.suppress(*([CheckError] if _current and _current.is_worker else [])):
+        uninstall()
+
+
 def uninstall() -> None:
     """Sends new requests to the hosts' own allocators, and finishes the trace. Tensors stay valid.
 
-    Raises CheckError if the check found faults. Does nothing if aliquot is not installed.
+    Raises CheckError if the check found faults, here or in a worker. Does nothing if aliquot is not
+    installed.
     """
     global _current
+    if _awaiting_host is not None:
+        _awaiting_host.stop()
     if _current is None:
         return
     installation, _current = _current, None
@@ -116,8 +185,10 @@ def uninstall() -> None:
     faults, trace_error = _core.uninstall()
     if trace_error:
         warn(trace_error)
-    if faults:
-        raise CheckError(f"the check found {faults} {'fault' if faults == 1 else 'faults'}")
+    in_workers = _job.tally().faults if installation.leads_job else 0
+    if faults := faults + in_workers:
+        where = f", {in_workers} in workers" if in_workers else ""
+        raise CheckError(f"the check found {faults} {'fault' if faults == 1 else 'faults'}{where}")
 
 
 @contextlib.contextmanager
@@ -153,3 +224,13 @@ def trim() -> int:
 def step() -> None:
     """Begins the next step of the trace, if there is one. PyTorch's optimizers do so themselves."""
     _core.mark_step()
+
+
+def load_ipython_extension(shell: object) -> None:
+    """``%load_ext aliquot`` installs it, unless it is installed already."""
+    if _current is None:
+        install()
+
+
+def unload_ipython_extension(shell: object) -> None:
+    uninstall()

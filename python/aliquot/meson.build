@@ -11,6 +11,7 @@ endif
 package_dir = python.get_install_dir(pure: false) / 'aliquot'
 python_headers = python_dep.partial_dependency(compile_args: true, includes: true)
 
+subdir('_startup')
 foreach name : [
   '__init__.py',
   '__main__.py',
@@ -18,6 +19,7 @@ foreach name : [
   '_hosts.py',
   '_imports.py',
   '_install.py',
+  '_job.py',
   '_model.py',
   '_plan.py',
   '_runtime.pyi',
@@ -30,7 +32,7 @@ foreach name : [
 ]
   custom_target(name, input: name, output: name, command: ['cp', '@INPUT@', '@OUTPUT@'],
                 build_by_default: true, install: get_option('python'), install_dir: package_dir,
-                install_tag: 'python-runtime')
+                install_tag: 'python-runtime', depends: sitecustomize)
 endforeach
 
 interop_lib = static_library('aliquot-python-static', interop_sources,

@@ -2,6 +2,8 @@
 // is compiled against the user's own PyTorch, on first use.
 #include <c10/core/CPUAllocator.h>
 
+#include <cstring>
+
 #include "host_table.h"
 
 namespace {
@@ -39,15 +41,30 @@ class AliquotAllocator final : public c10::Allocator {
   }
 };
 
+// Storages that Python makes, as for `copy.deepcopy` and `pickle`, name the default allocator and
+// not the current one. Nothing sets that, but like ours it is a writable object with no state, only
+// a pointer to its methods. So it becomes one of ours, and a copy serves in its place.
+void ReplaceDefaultAllocator(const AliquotAllocator& ours) {
+  static_assert(sizeof ours == sizeof(void*));
+  static void* original = nullptr;
+  void* const object = c10::GetDefaultCPUAllocator();
+  std::memcpy(&original, object, sizeof original);
+  if (previous == object) previous = reinterpret_cast<c10::Allocator*>(&original);
+  std::memcpy(object, static_cast<const void*>(&ours), sizeof ours);
+}
+
 }  // namespace
 
 // False if an allocator of higher priority is in place.
 extern "C" bool aliquot_hook_torch(const aliquot::python::HostTable* host_table) {
   static auto* const allocator = new AliquotAllocator;
-  if (table == nullptr) {
+  const bool first = table == nullptr;
+  if (first) {
     table = host_table;
     previous = c10::GetCPUAllocator();
   }
   c10::SetCPUAllocator(allocator);
-  return c10::GetCPUAllocator() == allocator;
+  if (c10::GetCPUAllocator() != allocator) return false;
+  if (first) ReplaceDefaultAllocator(*allocator);
+  return true;
 }

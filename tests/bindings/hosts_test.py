@@ -120,7 +120,7 @@ def test_trace_has_the_stack_of_the_peak(run, build, tmp_path):
 def test_torch(run):
     """In one process, since importing PyTorch is slow."""
     source = """
-        import torch, aliquot
+        import copy, pickle, torch, aliquot
         from torch.utils.data import DataLoader, TensorDataset
 
         def train():
@@ -148,7 +148,13 @@ def test_torch(run):
             assert max(event.cpu_memory_usage for event in profile.function_events) == 4 << 20
             blocked = kept.to_mkldnn()
             assert aliquot.stats().live_bytes >= 8 << 20
+            for duplicate in (copy.deepcopy, lambda tensor: pickle.loads(pickle.dumps(tensor))):
+                before = aliquot.stats().live_bytes
+                twin = duplicate(kept)
+                assert aliquot.stats().live_bytes - before == 4 << 20 and torch.equal(twin, kept)
+                del twin
         del blocked
+        assert torch.equal(copy.deepcopy(kept), kept)
         assert torch.equal(train(), expected) and kept.sum() == 1 << 20
 
         with aliquot.installed(check=True):
@@ -160,6 +166,15 @@ def test_torch(run):
         assert torch.equal(joined, torch.cat(parts, 1)) and joined.data_ptr() == parts[0].data_ptr()
     """
     assert "aliquot:" not in run(source, hooked=False).stderr
+
+
+@needs("onnxruntime")
+def test_a_worker_hooks_a_host_that_imports_another(run):
+    source = """
+        import subprocess, sys
+        subprocess.run([sys.executable, "-c", "import onnxruntime, numpy; numpy.ones(9)"])
+    """
+    assert "1 worker hooked numpy, onnxruntime" in run(source).stderr
 
 
 @needs("torch")
@@ -186,7 +201,9 @@ def test_onnxruntime(run):
             session.run(None, {"n": np.array([1 << 28])})
         except Exception as error:
             print(error)
-        assert session.run(None, {"n": np.array([1 << 22])})[0] == 1 << 22
+        shrink = onnxruntime.RunOptions()
+        shrink.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        assert session.run(None, {"n": np.array([1 << 22])}, shrink)[0] == 1 << 22
         assert aliquot.stats().peak_live_bytes >= 16 << 20
     """
     result = run(source, "--memory-limit", "100M")

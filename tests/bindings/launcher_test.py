@@ -29,6 +29,13 @@ def test_runs_a_module(run):
     assert result.stdout == "__main__ first\n"
 
 
+def test_runs_text(run):
+    source = "import sys; print(__name__, sys.argv[:2], repr(sys.path[0]), '__file__' in dir())"
+    result = run("", "-c", source, "--check")
+    assert result.stdout == "__main__ ['-c', '--check'] '' False\n"
+    assert "peak resident" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
