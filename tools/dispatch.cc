@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstdio>
 #include <iostream>
 #include <map>
 #include <new>
@@ -24,9 +25,7 @@ int ExitStatus(const absl::StatusOr<Answer>& answer) {
   return absl::IsResourceExhausted(answer.status()) ? static_cast<int>(Answer::kNo) : kBadInput;
 }
 
-}  // namespace
-
-int Dispatch(int argc, char** argv) {
+int ParseAndRun(int argc, char** argv) {
   CLI::App app("Runs tensor programs in little memory, and shows where it goes.", "aliquot");
   app.set_version_flag("--version", ALIQUOT_VERSION);
   app.require_subcommand(1);
@@ -44,6 +43,14 @@ int Dispatch(int argc, char** argv) {
   } catch (const std::bad_alloc&) {
     return ExitStatus(absl::ResourceExhaustedError("out of memory"));
   }
+}
+
+}  // namespace
+
+int Dispatch(int argc, char** argv) {
+  const int status = ParseAndRun(argc, argv);
+  if (std::cout.flush() && std::fflush(stdout) == 0 && std::ferror(stdout) == 0) return status;
+  return ExitStatus(absl::DataLossError("cannot write to standard output"));
 }
 
 bool RegisterCommand(Command command) {

@@ -29,10 +29,8 @@ struct ModelFlags {
 // `flags` must outlive the parsing.
 void AddModelFlags(CLI::App& command, ModelFlags& flags);
 
-bool IsGraphDef(const std::string& path);
-
 // The imported graph, with the fetches as its outputs.
-absl::StatusOr<Graph> LoadGraph(const ModelFlags& flags);
+absl::StatusOr<Graph> LoadGraph(const ModelFlags& flags, int rank);
 
 // A loaded model with its feeds, in this rank of the job.
 struct Session {
@@ -49,6 +47,7 @@ struct Session {
   double load_ms = 0;
   std::vector<double> step_ms;
   std::vector<Tensor> outputs;
+  bool owns_output_dir = true;  // Of the ranks that name one folder, the first writes to it.
 };
 
 // Joins the MPI job if there is one, loads, and calls `use`. An error on any rank ends all.

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <chrono>
 #include <filesystem>
+#include <iostream>
 #include <random>
 
 #include <absl/strings/match.h>
@@ -13,8 +14,10 @@
 #include "aliquot/allocator/trace/recorder.h"
 #include "aliquot/ops/collective/job.h"
 #include "aliquot/runtime/onnx/import.h"
-#include "aliquot/runtime/tensorflow/import.h"
+#include "ops/support/fingerprint.h"
+#include "runtime/formats/model_file.h"
 #include "runtime/formats/npy.h"
+#include "runtime/graph/dim_names.h"
 #include "tools/model_options.h"
 #include "tools/random_tensor.h"
 
@@ -48,15 +51,65 @@ absl::StatusOr<Pairs> ParsePairs(const std::vector<std::string>& words, const ch
   return pairs;
 }
 
-absl::Status Fetch(Graph& graph, const std::vector<std::string>& names) {
-  if (!names.empty()) graph.outputs.clear();
-  for (const std::string& name : names) {
-    const auto found = std::ranges::find(graph.values, name, &Value::name);
-    if (found == graph.values.end())
-      return Invalid("--fetch: the model has no tensor '", name, "'");
-    graph.outputs.push_back(static_cast<ValueId>(found - graph.values.begin()));
+absl::StatusOr<Tensor> ReadFeed(const std::string& path) {
+  return absl::EndsWithIgnoreCase(path, ".pb") ? ReadOnnxTensor(path) : internal::ReadNpy(path);
+}
+
+// Empty if no trace is asked for.
+std::string TracePath(const ModelFlags& flags, int rank, int ranks) {
+  std::string path = ForRank(flags.trace, rank);
+  if (ranks > 1 && path == flags.trace && !path.empty()) path += Text(".", rank);
+  return path;
+}
+
+// Opening a trace empties its file, so that must be none that the command reads.
+absl::Status CheckTraceIsApart(const std::string& trace, const std::vector<std::string>& sources) {
+  for (const std::string& source : sources) {
+    std::error_code absent;
+    if (std::filesystem::equivalent(trace, source, absent)) {
+      return Invalid("--trace ", trace, " would overwrite ", source, ", which the run reads");
+    }
   }
   return absl::OkStatus();
+}
+
+// Whether no earlier rank has the same folder for its outputs. Every rank must call it.
+absl::StatusOr<bool> OwnsOutputDir(const ModelFlags& flags, Job& job) {
+  if (job.size() == 1) return true;
+  const std::string folder = ForRank(flags.output_dir, job.rank());
+  std::error_code error;
+  const std::filesystem::path whole = std::filesystem::absolute(folder + "/.", error);
+  const std::string real = (std::filesystem::weakly_canonical(whole, error) / "").string();
+  internal::Fingerprint fingerprint;
+  if (!folder.empty()) fingerprint.Add(Ints(real.begin(), real.end()));
+  Ints own(job.size());
+  own[job.rank()] = static_cast<int64_t>(fingerprint.value());
+  ALIQUOT_ASSIGN_OR_RETURN(Tensor all, Tensor::FromValues({job.size()}, own));
+  const absl::Status status = job.AllReduce(all);
+  if (absl::IsUnimplemented(status)) {  // Without MPI, the ranks cannot compare.
+    const bool owns = job.rank() == 0 || folder != flags.output_dir || folder.empty();
+    if (!owns) std::cerr << "aliquot: rank " << job.rank() << " needs {rank} in --output-dir\n";
+    return owns;
+  }
+  ALIQUOT_RETURN_IF_ERROR(status);
+  return std::ranges::count(all.values<int64_t>().first(job.rank()), own[job.rank()]) == 0;
+}
+
+// `sources` gets the path of every file of the model and its feeds.
+absl::StatusOr<Graph> ImportAsFlagsAsk(const ModelFlags& flags, int rank,
+                                       std::vector<std::string>& sources) {
+  ALIQUOT_ASSIGN_OR_RETURN(const Pairs files, ParsePairs(flags.inputs, "--input"));
+  internal::ImportOptions options{
+      .fetches = flags.fetches, .invents_other_feeds = true, .external_files = &sources};
+  for (const auto& [name, file] : files) options.feeds.push_back(name);
+  options.type_of_feed = [&](const std::string& name) -> absl::StatusOr<DType> {
+    ALIQUOT_ASSIGN_OR_RETURN(const Tensor feed, ReadFeed(ForRank(files.at(name), rank)));
+    return feed.dtype();
+  };
+  absl::StatusOr<Graph> graph = internal::ImportModel(flags.path, options);
+  sources.push_back(flags.path);
+  for (const auto& [name, file] : files) sources.push_back(ForRank(file, rank));
+  return graph;
 }
 
 using Sizes = std::map<std::string, int64_t>;
@@ -89,18 +142,13 @@ absl::Status ReadFeeds(Session& session, Sizes& sizes) {
   const std::vector<Model::Input>& inputs = session.model.inputs();
   for (const auto& [name, pattern] : files) {
     const auto input = std::ranges::find(inputs, name, &Model::Input::name);
-    if (input == inputs.end()) {
-      const auto name_of = [](std::string* out, const Model::Input& each) { *out += each.name; };
-      return Invalid("--input: the model has no input '", name, "'; it has ",
-                     inputs.empty() ? "none" : absl::StrJoin(inputs, ", ", name_of));
-    }
+    if (input == inputs.end()) return Invalid("--input: the model has no input '", name, "'");
     const std::string path = ForRank(pattern, session.rank);
     Tensor& feed = session.feeds[name];
-    ALIQUOT_ASSIGN_OR_RETURN(feed, absl::EndsWithIgnoreCase(path, ".pb") ? ReadOnnxTensor(path)
-                                                                         : internal::ReadNpy(path));
+    ALIQUOT_ASSIGN_OR_RETURN(feed, ReadFeed(path));
     for (size_t axis = 0; axis < std::min(input->dim_names.size(), feed.shape().size()); ++axis) {
       const std::string& dim = input->dim_names[axis];
-      if (!dim.empty() &&
+      if (internal::NamesOneSize(dim, inputs) &&
           sizes.emplace(dim, feed.shape()[axis]).first->second != feed.shape()[axis]) {
         return Invalid(path, " has the shape ", feed.shape(), ", but '", dim, "' is ", sizes[dim]);
       }
@@ -159,11 +207,15 @@ absl::StatusOr<Answer> LoadAndUse(const ModelFlags& flags, Job& job,
   options.allocator = jemalloc.get();
 #endif
   if (job.has_window()) options.allocator = &job.allocator();
+  ALIQUOT_ASSIGN_OR_RETURN(const bool owns_output_dir, OwnsOutputDir(flags, job));
   const Clock::time_point start = Clock::now();
-  ALIQUOT_ASSIGN_OR_RETURN(Graph graph, LoadGraph(flags));
+  std::vector<std::string> sources;
+  ALIQUOT_ASSIGN_OR_RETURN(Graph graph, ImportAsFlagsAsk(flags, job.rank(), sources));
+  ALIQUOT_RETURN_IF_ERROR(CheckTraceIsApart(TracePath(flags, job.rank(), job.size()), sources));
   absl::StatusOr<Model> model = Model::Create(std::move(graph), std::move(options));
   ALIQUOT_RETURN_IF_ERROR(Annotate(model.status(), flags.path));
   Session session{flags, job.rank(), job.size(), *std::move(model)};
+  session.owns_output_dir = owns_output_dir;
   session.load_ms = MillisecondsSince(start);
   ALIQUOT_RETURN_IF_ERROR(MakeFeeds(session));
   return use(session);
@@ -171,28 +223,15 @@ absl::StatusOr<Answer> LoadAndUse(const ModelFlags& flags, Job& job,
 
 }  // namespace
 
-bool IsGraphDef(const std::string& path) {
-  return absl::EndsWithIgnoreCase(path, ".pb") || absl::EndsWithIgnoreCase(path, ".pbtxt");
-}
-
-absl::StatusOr<Graph> LoadGraph(const ModelFlags& flags) {
-  if (IsGraphDef(flags.path)) {
-    ALIQUOT_ASSIGN_OR_RETURN(const Pairs files, ParsePairs(flags.inputs, "--input"));
-    GraphDefOptions options{.fetches = flags.fetches};
-    for (const auto& [name, file] : files) options.feeds.push_back(name);
-    return ImportGraphDef(flags.path, options);
-  }
-  ALIQUOT_ASSIGN_OR_RETURN(Graph graph, ImportOnnx(flags.path));
-  ALIQUOT_RETURN_IF_ERROR(Fetch(graph, flags.fetches));
-  return graph;
+absl::StatusOr<Graph> LoadGraph(const ModelFlags& flags, int rank) {
+  std::vector<std::string> sources;
+  return ImportAsFlagsAsk(flags, rank, sources);
 }
 
 absl::StatusOr<StepStats> Session::RunSteps(EventSink* watcher) {
   std::unique_ptr<TraceRecorder> recorder;
   if (!flags.trace.empty()) {
-    std::string path = ForRank(flags.trace, rank);
-    if (ranks > 1 && path == flags.trace) path += Text(".", rank);
-    ALIQUOT_ASSIGN_OR_RETURN(recorder, TraceRecorder::Open(path));
+    ALIQUOT_ASSIGN_OR_RETURN(recorder, TraceRecorder::Open(TracePath(flags, rank, ranks)));
   }
   Both both(recorder.get(), watcher);
   RunOptions run{.events = recorder.get()};
@@ -209,10 +248,8 @@ absl::StatusOr<StepStats> Session::RunSteps(EventSink* watcher) {
   }
   // The outputs are written even if the trace could not be.
   absl::Status status = recorder ? recorder->Close() : absl::OkStatus();
-  if (!flags.output_dir.empty()) {
-    // Ranks would write over one another in one folder.
-    const std::string folder = ForRank(flags.output_dir, rank);
-    if (rank == 0 || folder != flags.output_dir) status.Update(WriteOutputs(outputs, folder));
+  if (!flags.output_dir.empty() && owns_output_dir) {
+    status.Update(WriteOutputs(outputs, ForRank(flags.output_dir, rank)));
   }
   if (!status.ok()) return Invalid(status.message());
   return stats;

@@ -3,9 +3,8 @@
 
 #include "aliquot/allocator/status.h"
 #include "aliquot/runtime/model.h"
-#include "aliquot/runtime/onnx/import.h"
-#include "aliquot/runtime/tensorflow/import.h"
 #include "bindings/python/tensor_object.h"
+#include "runtime/formats/model_file.h"
 
 namespace aliquot::python {
 namespace {
@@ -23,34 +22,22 @@ const Model& ToModel(PyObject* capsule) {
   return *model;
 }
 
-absl::StatusOr<Graph> ImportOnnxOutputs(const char* path, const std::vector<std::string>& fetches) {
-  ALIQUOT_ASSIGN_OR_RETURN(Graph graph, ImportOnnx(path));
-  if (!fetches.empty()) graph.outputs.clear();
-  for (const std::string& name : fetches) {
-    const auto found = std::ranges::find(graph.values, name, &Value::name);
-    if (found == graph.values.end()) return Invalid(path, ": there is no tensor '", name, "'");
-    graph.outputs.push_back(static_cast<ValueId>(found - graph.values.begin()));
-  }
-  return graph;
-}
-
 Object Load(PyObject* args) {
   const char* path = nullptr;
   PyObject *feeds = nullptr, *fetches = nullptr, *limit = nullptr;
-  int graph_def = 0, prefer_memory = 0, alias = 0, forward = 0, plan = 0;
+  int prefer_memory = 0, alias = 0, forward = 0, plan = 0;
   ModelOptions options;
-  Parse(args, "ypOOipOppp", &path, &graph_def, &feeds, &fetches, &options.threads, &prefer_memory,
-        &limit, &alias, &forward, &plan);
+  Parse(args, "yOOipOppp", &path, &feeds, &fetches, &options.threads, &prefer_memory, &limit,
+        &alias, &forward, &plan);
   options.prefer = prefer_memory != 0 ? Prefer::kMemory : Prefer::kSpeed;
   options.memory_limit = ToOptionalInt(limit);
   options.alias = alias != 0;
   options.forward = forward != 0;
   options.plan = plan != 0;
-  const GraphDefOptions names{ToVector(feeds, ToName), ToVector(fetches, ToName)};
+  const internal::ImportOptions names{ToVector(feeds, ToName), ToVector(fetches, ToName)};
 
   auto model = std::make_unique<Model>(ValueOrRaise(WithoutGil([&]() -> absl::StatusOr<Model> {
-    ALIQUOT_ASSIGN_OR_RETURN(Graph graph, graph_def != 0 ? ImportGraphDef(path, names)
-                                                         : ImportOnnxOutputs(path, names.fetches));
+    ALIQUOT_ASSIGN_OR_RETURN(Graph graph, internal::ImportModel(path, names));
     return Model::Create(std::move(graph), options);
   })));
   Object capsule = Own(PyCapsule_New(model.get(), kModelCapsule, [](PyObject* self) {

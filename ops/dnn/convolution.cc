@@ -16,7 +16,11 @@ absl::Status Misfit(const PrepareContext& node) {
 absl::StatusOr<std::pair<Problem, Shape>> PlainProblem(const PrepareContext& node, Form form) {
   const Shape& x = node.input(0).shape;
   const Shape& w = node.input(1).shape;
-  const int64_t groups = node.attribute<int64_t>("group");
+  int64_t groups = node.attribute<int64_t>("group");
+  // TensorFlow has as many groups as the filter's depth goes into the input's.
+  if (node.attributes().Find("_implied_groups") != nullptr && x.rank() > 1 && w.rank() > 1) {
+    groups = std::max<int64_t>(x[1] / std::max<int64_t>(w[1], 1), 1);
+  }
   if (x.rank() < 3 || w.rank() != x.rank() || w.elements() == 0 || groups < 1 ||
       w[0] % groups != 0) {
     return Misfit(node);

@@ -1,4 +1,7 @@
 // MatMul, Gemm, and _Linear: a product with weights that were packed at load.
+#include <algorithm>
+#include <cmath>
+
 #include <Eigen/Core>
 
 #include "ops/dnn/onednn.h"
@@ -110,6 +113,68 @@ absl::StatusOr<Kernel> PrepareLinear(PrepareContext& node) {
       node, {.form = Form::kPackedProduct, .inputs = k, .outputs = n, .size = {m}}, shape);
 }
 
+// A view where the operand is a vector.
+absl::StatusOr<Kernel> PrepareSwapLastAxes(PrepareContext& node) {
+  const DType dtype = node.input(0).dtype;
+  Shape shape = node.input(0).shape;
+  if (shape.rank() < 2) {
+    node.SetOutput(0, dtype, shape);
+    node.SetView(0, 0);
+    return Kernel();
+  }
+  Strides strides = DenseStrides(shape);
+  std::swap(shape[shape.size() - 2], shape.back());
+  std::swap(strides[strides.size() - 2], strides.back());
+  node.SetOutput(0, dtype, shape);
+  return [copy = StridedCopy(dtype, shape, strides)](KernelContext& context) -> absl::Status {
+    ALIQUOT_ASSIGN_OR_RETURN(Tensor * y, context.AllocateOutput(0));
+    copy(context.input(0).raw(), y->raw());
+    return absl::OkStatus();
+  };
+}
+
+// alpha * product + beta * addend. Integers are rounded once, towards zero, and saturate.
+template <typename T>
+T ScaledSumOf(float alpha, T product, float beta, T addend) {
+  using Real = std::conditional_t<std::is_integral_v<T>, long double, T>;
+  const Real sum = alpha * static_cast<Real>(product) + beta * static_cast<Real>(addend);
+  if constexpr (std::is_integral_v<T>) {
+    using Limits = std::numeric_limits<T>;
+    return std::isnan(sum) ? 0
+                           : static_cast<T>(std::clamp<Real>(sum, Limits::min(), Limits::max()));
+  } else {
+    return sum;
+  }
+}
+
+absl::StatusOr<Kernel> PrepareScaledSum(PrepareContext& node) {
+  const DType dtype = node.input(0).dtype;
+  ALIQUOT_RETURN_IF_ERROR(CheckInputTypes(node, dtype));
+  const Shape& shape = node.input(0).shape;
+  const bool adds = node.has_input(1);
+  const Shape addend = adds ? node.input(1).shape : Shape();
+  ALIQUOT_ASSIGN_OR_RETURN(const Shape both, BroadcastShapes(shape, addend));
+  if (both != shape) return Invalid("C has the shape ", addend, ", but the product ", shape);
+  node.SetOutput(0, dtype, shape);
+  const float alpha = node.attribute<float>("alpha");
+  const float beta = adds ? node.attribute<float>("beta") : 0;
+  const Walk walk(shape, std::array{BroadcastStrides(addend, shape)});
+  return Dispatch(Numbers(), dtype, [&]<typename T>(T) {
+    return Kernel([=](KernelContext& context) -> absl::Status {
+      ALIQUOT_ASSIGN_OR_RETURN(Tensor * result, context.ForwardInputOrAllocateOutput(0));
+      const T* product = context.input(0).data<T>();
+      const T* c = context.input(1).data<T>();
+      T* y = result->data<T>();
+      walk.ForEachRun(0, walk.elements(), [&](const Walk::Offsets& at, int64_t count) {
+        for (int64_t i = 0; i < count; ++i) {
+          *y++ = ScaledSumOf(alpha, *product++, beta, adds ? c[at[0] + i * walk.steps()[0]] : T());
+        }
+      });
+      return absl::OkStatus();
+    });
+  });
+}
+
 bool CutMatMul(CutContext& at) {
   const Shape& output = at.output();
   if (at.input(0).rank() < 2 || at.input(1).rank() < 2 || at.axis == output.rank() - 1)
@@ -132,24 +197,37 @@ void LowerGemm(Rewriter& at) {
   if (at.input(0) == kNoValue || at.input(1) == kNoValue || at.node().inputs.size() > 3) {
     return at.Fail(Invalid("it needs 2 or 3 inputs"));
   }
-  // The Transpose also refuses what is no matrix, and is a view where it moves nothing.
-  const auto matrix = [&](int input, const char* flag) {
-    const Ints order = at.Take<int64_t>(flag, 0) != 0 ? Ints{1, 0} : Ints{0, 1};
-    return at.Add("Transpose", {at.input(input)}, {{"perm", order}});
-  };
   const auto scaled = [&](ValueId value, float factor) {
     return factor == 1 ? value : at.Add("Mul", {value, at.AddScalar(factor, value)});
   };
   const float alpha = at.Take("alpha", 1.0f);
   const float beta = at.Take("beta", 1.0f);
-  const std::vector<ValueId> factors = {matrix(0, "transA"), scaled(matrix(1, "transB"), alpha)};
-  if (at.input(2) == kNoValue || beta == 0)
-    return at.Finish("MatMul", factors, at.node().attributes);
-  at.Finish("Add", {at.Add("MatMul", factors, at.node().attributes), scaled(at.input(2), beta)});
+  ValueId a = at.input(0);
+  if (at.Take<int64_t>("transA", 0) != 0) a = at.Add("Transpose", {a}, {{"perm", Ints{1, 0}}});
+  // This Transpose also refuses what is no matrix, and is a view where it moves nothing.
+  const Ints order = at.Take<int64_t>("transB", 0) != 0 ? Ints{1, 0} : Ints{0, 1};
+  const ValueId b = at.Add("Transpose", {at.input(1)}, {{"perm", order}});
+  const ValueId c = beta != 0 ? at.input(2) : kNoValue;
+  const Attributes& unknown = at.node().attributes;
+  // Constant weights take alpha at load. Integers would lose its fraction, so they get it last.
+  const bool has_float_weights = !at.constant(at.input(1)).values<float>().empty();
+  if ((alpha != 1 || (beta != 1 && c != kNoValue)) && !has_float_weights) {
+    return at.Finish("_ScaledSum", {at.Add("MatMul", {a, b}, unknown), c},
+                     {{"alpha", alpha}, {"beta", beta}});
+  }
+  if (c == kNoValue) return at.Finish("MatMul", {a, scaled(b, alpha)}, unknown);
+  at.Finish("Add", {at.Add("MatMul", {a, scaled(b, alpha)}, unknown), scaled(c, beta)});
 }
 
 void RegisterProducts() {
   RegisterOp({.name = "MatMul", .inputs = {2}, .prepare = PrepareMatMul, .cut = CutMatMul});
+  RegisterOp({.name = "_SwapLastAxes", .views = Views::kRelabels, .prepare = PrepareSwapLastAxes});
+  RegisterOp({.name = "_ScaledSum",
+              .inputs = {1, 2},
+              .attributes = {{"alpha", 1.0f}, {"beta", 1.0f}},
+              .forwards = {{0, 0}},
+              .prepare = PrepareScaledSum,
+              .cut = CutCoefficientWise});
   RegisterOp({.name = "_Linear",
               .inputs = {2, 4},
               .attributes = WithActivationAttributes({{"inputs", 0}, {"outputs", 0}}),

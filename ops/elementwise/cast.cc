@@ -84,6 +84,20 @@ absl::StatusOr<Kernel> PrepareCast(PrepareContext& node) {
   return PrepareCastTo(node, static_cast<DType>(to));
 }
 
+// A constant scalar that has the right type already stays a constant, whatever `like` is.
+absl::StatusOr<Kernel> PrepareCastLike(PrepareContext& node) {
+  const DType to = node.input(1).dtype;
+  if (to != DType::kFloat32 || node.input(0).dtype != to || !node.input(0).shape.empty()) {
+    return PrepareCastTo(node, to);
+  }
+  const absl::StatusOr<const Tensor*> known = node.RequireValue(0);
+  if (!known.ok()) return PrepareCastTo(node, to);
+  ALIQUOT_ASSIGN_OR_RETURN(Tensor scalar,
+                           Tensor::FromValues<float>({}, {*(*known)->data<float>()}));
+  node.SetConstantOutput(0, std::move(scalar));
+  return Kernel();
+}
+
 }  // namespace
 
 // `saturate` and `round_mode` concern 8-bit floats alone, which are refused.
@@ -94,12 +108,11 @@ void RegisterCasts() {
               .views = Views::kRelabels,
               .prepare = PrepareCast,
               .cut = CutCoefficientWise});
-  RegisterOp(
-      {.name = "CastLike",
-       .inputs = {2},
-       .attributes = {{"saturate", 1}, {"round_mode", "up"}},
-       .views = Views::kRelabels,
-       .prepare = [](PrepareContext& node) { return PrepareCastTo(node, node.input(1).dtype); }});
+  RegisterOp({.name = "CastLike",
+              .inputs = {2},
+              .attributes = {{"saturate", 1}, {"round_mode", "up"}},
+              .views = Views::kRelabels,
+              .prepare = PrepareCastLike});
 }
 
 }  // namespace aliquot::ops

@@ -74,15 +74,11 @@ class Model:
     ) -> None:
         from aliquot import _runtime
 
-        graph_def = os.fspath(path).lower().endswith((".pb", ".pbtxt"))
         if prefer not in ("speed", "memory"):
             raise ValueError(f"prefer is 'speed' or 'memory', not {prefer!r}")
-        if feed and not graph_def:
-            raise ValueError("only a GraphDef can be fed tensors other than its inputs")
         os.stat(path)
         self._model = _runtime.load(
             os.fsencode(path),
-            graph_def,
             _names(feed),
             _names(fetch),
             threads,

@@ -4,7 +4,6 @@ from aliquot._core import Tensor
 
 def load(
     path: bytes,
-    graph_def: bool,
     feeds: Sequence[str],
     fetches: Sequence[str],
     threads: int,

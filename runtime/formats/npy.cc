@@ -13,6 +13,7 @@
 
 #include "aliquot/allocator/status.h"
 #include "runtime/formats/file.h"
+#include "runtime/formats/wrong_file.h"
 
 namespace aliquot::internal {
 namespace {
@@ -146,7 +147,7 @@ std::string Preamble(const char* code, const Tensor& tensor) {
 
 absl::StatusOr<Tensor> ReadNpy(const std::string& path) {
   absl::StatusOr<Tensor> tensor = Read(path);
-  return tensor.ok() ? std::move(tensor) : Annotate(tensor.status(), path);
+  return tensor.ok() ? std::move(tensor) : AtFile(tensor.status(), path, FileKind::kTensor);
 }
 
 absl::Status WriteNpy(const std::string& path, const Tensor& tensor) {

@@ -5,6 +5,7 @@
 
 #include "aliquot/allocator/status.h"
 #include "aliquot/safety/check.h"
+#include "runtime/formats/model_file.h"
 #include "tools/model_options.h"
 
 namespace aliquot::tools {
@@ -61,8 +62,8 @@ absl::StatusOr<Answer> Check(Session& session) {
   if (findings.empty() && (!flags.output_dir.empty() || !flags.trace.empty())) {
     ALIQUOT_RETURN_IF_ERROR(session.RunSteps().status());
   }
-  if (IsGraphDef(flags.path)) {
-    ALIQUOT_ASSIGN_OR_RETURN(Graph graph, LoadGraph(flags));
+  if (internal::IsGraphDef(flags.path)) {
+    ALIQUOT_ASSIGN_OR_RETURN(Graph graph, LoadGraph(flags, session.rank));
     ALIQUOT_ASSIGN_OR_RETURN(const std::vector<Finding> wiring,
                              CheckTensorFlowWiring(std::move(graph)));
     findings.insert(findings.end(), wiring.begin(), wiring.end());

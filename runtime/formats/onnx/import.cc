@@ -3,9 +3,13 @@
 #include <set>
 #include <unordered_map>
 
+#include <absl/strings/str_join.h>
+
 #include "aliquot/runtime/kernel.h"
+#include "runtime/formats/model_file.h"
 #include "runtime/formats/onnx/proto_file.h"
 #include "runtime/formats/onnx/upgrade.h"
+#include "runtime/formats/wrong_file.h"
 
 namespace aliquot {
 namespace {
@@ -216,13 +220,27 @@ absl::Status WithMissingOps(const absl::Status& refusal, const onnx::GraphProto&
   return list.empty() ? refusal : Unsupported("unsupported ops: ", list, "; ", refusal.message());
 }
 
-absl::StatusOr<Graph> ReadModel(const std::string& path) {
-  ALIQUOT_ASSIGN_OR_RETURN(ProtoFile file, ProtoFile::Open(path));
-  onnx::ModelProto model;
-  ALIQUOT_RETURN_IF_ERROR(file.Parse(model));
-  absl::StatusOr<Graph> graph = Importer(file, model).Import();
-  if (absl::IsUnimplemented(graph.status())) return WithMissingOps(graph.status(), model.graph());
-  return graph;
+absl::Status CheckFeedsAreInputs(const Graph& graph, const std::vector<std::string>& feeds) {
+  std::vector<std::string> inputs;
+  inputs.reserve(graph.inputs.size());
+  for (const GraphInput& input : graph.inputs) inputs.push_back(graph.values[input.value].name);
+  for (const std::string& name : feeds) {
+    if (std::ranges::count(inputs, name) > 0) continue;
+    return Invalid("the model has no input '", name, "'; it has ",
+                   inputs.empty() ? "none" : absl::StrJoin(inputs, ", "),
+                   ", and only a GraphDef can be fed tensors other than its inputs");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ChooseOutputs(Graph& graph, const std::vector<std::string>& fetches) {
+  if (!fetches.empty()) graph.outputs.clear();
+  for (const std::string& name : fetches) {
+    const auto found = std::ranges::find(graph.values, name, &Value::name);
+    if (found == graph.values.end()) return Invalid("there is no tensor '", name, "' to fetch");
+    graph.outputs.push_back(static_cast<ValueId>(found - graph.values.begin()));
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Tensor> ReadTensor(const std::string& path) {
@@ -234,14 +252,24 @@ absl::StatusOr<Tensor> ReadTensor(const std::string& path) {
 
 }  // namespace
 
-absl::StatusOr<Graph> ImportOnnx(const std::string& path) {
-  absl::StatusOr<Graph> graph = ReadModel(path);
-  return graph.ok() ? std::move(graph) : Annotate(graph.status(), path);
+absl::StatusOr<Graph> internal::ReadOnnxGraph(const std::string& path,
+                                              const ImportOptions& options) {
+  ALIQUOT_ASSIGN_OR_RETURN(ProtoFile file, ProtoFile::Open(path));
+  onnx::ModelProto model;
+  ALIQUOT_RETURN_IF_ERROR(file.Parse(model));
+  absl::StatusOr<Graph> graph = Importer(file, model).Import();
+  if (absl::IsUnimplemented(graph.status())) return WithMissingOps(graph.status(), model.graph());
+  ALIQUOT_RETURN_IF_ERROR(graph.status());
+  ALIQUOT_RETURN_IF_ERROR(CheckFeedsAreInputs(*graph, options.feeds));
+  ALIQUOT_RETURN_IF_ERROR(ChooseOutputs(*graph, options.fetches));
+  if (options.external_files != nullptr) *options.external_files = file.ExternalFiles();
+  return graph;
 }
 
 absl::StatusOr<Tensor> ReadOnnxTensor(const std::string& path) {
   absl::StatusOr<Tensor> tensor = ReadTensor(path);
-  return tensor.ok() ? std::move(tensor) : Annotate(tensor.status(), path);
+  if (tensor.ok()) return tensor;
+  return internal::AtFile(tensor.status(), path, internal::FileKind::kTensor);
 }
 
 }  // namespace aliquot

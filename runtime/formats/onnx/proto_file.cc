@@ -3,22 +3,26 @@
 #include <climits>
 #include <cstdlib>
 #include <cstring>
+#include <filesystem>
 #include <optional>
 
 #include <absl/strings/numbers.h>
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/io/zero_copy_stream_impl.h>
 #include <google/protobuf/io/zero_copy_stream_impl_lite.h>
-#include <google/protobuf/wire_format_lite.h>
 
 #include "aliquot/allocator/status.h"
+#include "runtime/formats/wrong_file.h"
 
 namespace aliquot::internal {
 namespace {
 
 namespace io = google::protobuf::io;
 using onnx::TensorProto;
-using Wire = google::protobuf::internal::WireFormatLite;
+
+// A field's tag is its number, and in the low bits how its value is encoded.
+constexpr int kWireTypeBits = 3;
+enum WireType : uint8_t { kVarint = 0, kFixed64 = 1, kLengthDelimited = 2, kFixed32 = 5 };
 
 constexpr int kLargeFieldBytes = 4096;
 // Tensors may share external bytes, but a small file must not stand for a huge model.
@@ -88,6 +92,24 @@ absl::StatusOr<std::string> RealPath(const std::string& path) {
   return absl::NotFoundError(Text("cannot open it: ", std::strerror(errno)));
 }
 
+// Whether `file` is in a store of the Hugging Face cache that has `folder`. Both are real paths.
+// The files under CACHE/REPOSITORY/snapshots are links into CACHE/REPOSITORY/blobs, whose large
+// files are links into CACHE/blobs/XX, which all repositories share.
+bool IsInBlobStore(const std::filesystem::path& file, std::filesystem::path folder) {
+  const std::filesystem::path store = file.parent_path();
+  for (; folder.has_relative_path(); folder = folder.parent_path()) {
+    const std::filesystem::path repository = folder.parent_path();
+    if (folder.filename() != "snapshots") continue;
+    const std::filesystem::path shared = repository.parent_path() / "blobs";
+    std::error_code ignored;
+    if (store == repository / "blobs" ||
+        (store.parent_path() == shared && exists(shared / ".huggingface-shared-blobs", ignored))) {
+      return true;
+    }
+  }
+  return false;
+}
+
 // The real path of an external file. If the model is a link, the file may also be a link to a
 // neighbour of its target, as in a cache that stores files by their hash.
 absl::StatusOr<std::string> Locate(const std::string& model, const std::string& location) {
@@ -103,6 +125,7 @@ absl::StatusOr<std::string> Locate(const std::string& model, const std::string& 
   ALIQUOT_ASSIGN_OR_RETURN(const std::string real_model, RealPath(model));
   if (!folder.ends_with('/')) folder += '/';
   if (real.starts_with(folder) || FolderOf(real) == FolderOf(real_model)) return real;
+  if (IsInBlobStore(real, folder)) return real;
   return Invalid(kOutside);
 }
 
@@ -136,17 +159,34 @@ class ProtoFile::Skimmer {
       io::CodedOutputStream out(&rest_stream);
       while (in_.CurrentPosition() < end) {
         const uint32_t tag = in_.ReadTag();
-        if (Wire::GetTagWireType(tag) != Wire::WIRETYPE_LENGTH_DELIMITED) {
-          if (!Wire::SkipField(&in_, tag, &out)) return false;
+        const uint32_t wire_type = tag % (1 << kWireTypeBits);
+        if (wire_type != kLengthDelimited) {
+          if (!CopyNumber(tag, wire_type, out)) return false;
           continue;
         }
         int length = 0;
         if (!in_.ReadVarintSizeAsInt(&length) || length > end - in_.CurrentPosition()) return false;
-        const std::optional<bool> taken = Take(message, Wire::GetTagFieldNumber(tag), length);
+        const auto field = static_cast<int>(tag >> kWireTypeBits);
+        const std::optional<bool> taken = Take(message, field, length);
         if (!(taken ? *taken : Copy(tag, length, out))) return false;
       }
     }
     return in_.CurrentPosition() == end && message.MergeFromString(rest);
+  }
+
+  // ONNX has no groups, which are the only other encoding.
+  bool CopyNumber(uint32_t tag, uint32_t wire_type, io::CodedOutputStream& out) {
+    out.WriteTag(tag);
+    uint64_t number = 0;
+    if (wire_type == kVarint) {
+      if (tag == 0 || !in_.ReadVarint64(&number)) return false;
+      out.WriteVarint64(number);
+      return true;
+    }
+    const int bytes = wire_type == kFixed64 ? 8 : wire_type == kFixed32 ? 4 : 0;
+    if (bytes == 0 || !in_.ReadRaw(&number, bytes)) return false;
+    out.WriteRaw(&number, bytes);
+    return true;
   }
 
   bool Copy(uint32_t tag, int length, io::CodedOutputStream& out) {
@@ -232,6 +272,13 @@ absl::StatusOr<Tensor> ProtoFile::Load(const TensorProto& proto) {
   return file_.ReadTensor(extent.offset, dtype, shape);
 }
 
+std::vector<std::string> ProtoFile::ExternalFiles() const {
+  std::vector<std::string> paths;
+  paths.reserve(external_bytes_read_.size());
+  for (const auto& [path, bytes] : external_bytes_read_) paths.push_back(path);
+  return paths;
+}
+
 absl::StatusOr<Tensor> ProtoFile::LoadExternal(const TensorProto& proto, DType dtype,
                                                const Shape& shape, size_t bytes) {
   std::string location;
@@ -250,6 +297,9 @@ absl::StatusOr<Tensor> ProtoFile::LoadExternal(const TensorProto& proto, DType d
     ALIQUOT_ASSIGN_OR_RETURN(const std::string real, Locate(path_, location));
     ALIQUOT_RETURN_IF_ERROR(CheckLength(dtype, shape, bytes, length));
     ALIQUOT_ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(real));
+    if (!external_bytes_read_.contains(real)) {
+      if (const auto stand_in = DescribeStandIn(real)) return Invalid(*stand_in);
+    }
     uint64_t& read_so_far = external_bytes_read_[real];
     if (read_so_far / kMaxExternalReuse > file.size()) {
       return Invalid("tensors take more than ", kMaxExternalReuse, " times the file's size");

@@ -3,6 +3,7 @@
 
 #include <map>
 #include <string>
+#include <vector>
 
 #define ONNX_ML 1  // The variant of the messages that distributions build.
 #include <onnx/onnx_pb.h>
@@ -26,6 +27,9 @@ class ProtoFile {
 
   // The values of a tensor in the parsed message, wherever they are kept.
   absl::StatusOr<Tensor> Load(const onnx::TensorProto& proto);
+
+  // The real paths of the files that Load has read external data from.
+  std::vector<std::string> ExternalFiles() const;
 
  private:
   class Skimmer;

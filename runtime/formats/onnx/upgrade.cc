@@ -69,6 +69,10 @@ class Upgrade {
     }
     if (Is({"Upsample"}, 11) || Is({"Resize"}, 11)) UpgradeResize();
     if (Is({"Softmax", "LogSoftmax", "Hardmax"}, 13)) FlattenAroundSoftmax();
+    if (node_.op == "Gemm" && opset_ >= 29 && Flag("transA") != 0) {
+      node_.inputs[0] = graph_.AddNode("_SwapLastAxes", {node_.inputs[0]}, {}, Name("transA"));
+      node_.attributes.Erase("transA");  // It stands for a matrix's, where A may have any rank.
+    }
     if (Is({"Dropout"}, 10) && node_.outputs.size() > 1) {
       PostProcess(1, "CastLike", node_.inputs[0]);  // The mask had the type of the data.
     }
@@ -116,7 +120,8 @@ class Upgrade {
     }
     ALIQUOT_RETURN_IF_ERROR(tensor.status());
     ValueId value = graph_.AddConstant(*std::move(tensor), Name(move.attribute));
-    if (std::holds_alternative<float>(*attribute) && !TakesFloat32()) {
+    // Types are not inferred yet. The cast of a scalar folds once they are, in time to be fused.
+    if (std::holds_alternative<float>(*attribute) && node_.op != "Dropout") {
       value =
           graph_.AddNode("CastLike", {value, node_.inputs[0]}, {}, Name(move.attribute) + "_cast");
     }
@@ -124,11 +129,6 @@ class Upgrade {
     node_.inputs[move.input] = value;
     node_.attributes.Erase(move.attribute);
     return absl::OkStatus();
-  }
-
-  // Types are not inferred yet. In a float32 model a bound stays a constant, which can be fused.
-  bool TakesFloat32() const {
-    return !graph_.inputs.empty() && graph_.inputs.front().dtype == DType::kFloat32;
   }
 
   void UpgradeResize() {

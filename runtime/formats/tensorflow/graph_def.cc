@@ -1,17 +1,16 @@
 #include "runtime/formats/tensorflow/graph_def.h"
 
-#include <fcntl.h>
-#include <sys/stat.h>
-
 #include <algorithm>
-#include <cerrno>
 #include <cstring>
 
+#include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
 #include <google/protobuf/io/tokenizer.h>
 #include <google/protobuf/io/zero_copy_stream_impl.h>
 #include <google/protobuf/text_format.h>
 
 #include "aliquot/allocator/status.h"
+#include "runtime/formats/file.h"
 #include "runtime/graph_def.pb.h"
 
 namespace aliquot::internal {
@@ -30,20 +29,37 @@ class FirstError final : public protobuf::io::ErrorCollector {
   absl::Status status;
 };
 
-absl::Status Parse(const std::string& path, def::GraphDef& graph) {
-  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  if (file < 0) return absl::NotFoundError(std::strerror(errno));
-  protobuf::io::FileInputStream stream(file);
-  stream.SetCloseOnDelete(true);
-  struct stat info = {};
-  if (fstat(file, &info) != 0 || !S_ISREG(info.st_mode)) return Invalid("it is not a regular file");
-  if (std::cmp_greater(info.st_size, kMaxGraphDefBytes)) {
-    return Invalid("it has ", info.st_size, " bytes, past the limit of ", kMaxGraphDefBytes);
+// Protobuf's parser of text refuses a name that an enum lacks, but takes any number. So this writes
+// -1, -2 and so on over the types that are newer than graph_def.proto, and returns their names.
+std::vector<std::string> NumberNewerTypes(std::string& text) {
+  constexpr size_t kMaxNames = 999;  // The number must be no longer than "DT_X".
+  std::vector<std::string> names;
+  const auto is_in_word = [](char c) { return absl::ascii_isalnum(c) || c == '_'; };
+  for (auto at = text.begin(); at != text.end();) {
+    const char first = *at;
+    const auto begin = at++;
+    if (first == '#') {
+      at = std::find(at, text.end(), '\n');
+    } else if (first == '"' || first == '\'') {
+      while (at != text.end() && *at != first) at += *at == '\\' && at + 1 != text.end() ? 2 : 1;
+      if (at != text.end()) ++at;
+    } else if (is_in_word(first)) {
+      at = std::find_if_not(at, text.end(), is_in_word);
+      const std::string_view word(begin, at);
+      def::DataType known = def::DT_INVALID;
+      if (!word.starts_with("DT_") || word.size() < 4 || names.size() == kMaxNames ||
+          def::DataType_Parse(std::string(word), &known)) {
+        continue;
+      }
+      const auto index = std::ranges::find(names, word) - names.begin();
+      if (index == std::ssize(names)) names.emplace_back(word);
+      std::fill(std::ranges::copy(std::to_string(-1 - index), begin).out, at, ' ');
+    }
   }
-  if (!path.ends_with(".pbtxt")) {
-    if (graph.ParseFromZeroCopyStream(&stream)) return absl::OkStatus();
-    return Invalid("it is truncated, or not a binary GraphDef");
-  }
+  return names;
+}
+
+absl::Status ParseText(protobuf::io::ZeroCopyInputStream& stream, def::GraphDef& graph) {
   FirstError error;
   protobuf::TextFormat::Parser parser;
   parser.RecordErrorsTo(&error);
@@ -53,7 +69,30 @@ absl::Status Parse(const std::string& path, def::GraphDef& graph) {
   return error.status;
 }
 
-absl::StatusOr<DType> ReadType(def::DataType type) {
+// `newer_types` gets the names of the types -1, -2 and so on.
+absl::Status Parse(const std::string& path, def::GraphDef& graph,
+                   std::vector<std::string>& newer_types) {
+  ALIQUOT_ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
+  if (file.size() > kMaxGraphDefBytes) {
+    return Invalid("it has ", file.size(), " bytes, past the limit of ", kMaxGraphDefBytes);
+  }
+  protobuf::io::FileInputStream stream(file.descriptor());
+  if (!absl::EndsWithIgnoreCase(path, ".pbtxt")) {
+    if (graph.ParseFromZeroCopyStream(&stream)) return absl::OkStatus();
+    return Invalid("it is truncated, or not a binary GraphDef");
+  }
+  if (ParseText(stream, graph).ok()) return absl::OkStatus();
+  // Only a text that needs mending is held in memory whole.
+  std::string text(file.size(), '\0');
+  ALIQUOT_RETURN_IF_ERROR(file.Read(0, std::as_writable_bytes(std::span(text))));
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
+  newer_types = NumberNewerTypes(text);
+  protobuf::io::ArrayInputStream mended(text.data(), static_cast<int>(text.size()));
+  return ParseText(mended, graph);
+}
+
+absl::StatusOr<DType> ReadType(def::DataType type, const std::vector<std::string>& newer_types) {
   constexpr std::pair<def::DataType, DType> kTypes[] = {{def::DT_FLOAT, DType::kFloat32},
                                                         {def::DT_DOUBLE, DType::kFloat64},
                                                         {def::DT_INT32, DType::kInt32},
@@ -72,7 +111,8 @@ absl::StatusOr<DType> ReadType(def::DataType type) {
   for (const auto& [theirs, ours] : kTypes) {
     if (theirs == type) return ours;
   }
-  const std::string name = def::DataType_IsValid(type) ? def::DataType_Name(type) : Text(type);
+  std::string name = def::DataType_IsValid(type) ? def::DataType_Name(type) : Text(type);
+  if (type < 0 && -1 - type < std::ssize(newer_types)) name = newer_types[-1 - type];
   return Unsupported("the type ", name, " is not supported");
 }
 
@@ -128,6 +168,9 @@ std::string ListedBytes(const def::TensorDef& tensor, DType dtype) {
 
 class AttributeReader {
  public:
+  explicit AttributeReader(std::vector<std::string> newer_types)
+      : newer_types_(std::move(newer_types)) {}
+
   absl::Status Read(const def::NodeDef::Attr& attr, Attributes& attributes) {
     const std::string& name = attr.key();
     if (name.starts_with('_') && name != "_scoped_allocator" && name != "_forward_input") {
@@ -150,7 +193,7 @@ class AttributeReader {
       return value.shape().unknown_rank() ? Shapes() : Shapes{ReadShape(value.shape())};
     }
     if (value.has_type()) {
-      ALIQUOT_ASSIGN_OR_RETURN(const DType dtype, ReadType(value.type()));
+      ALIQUOT_ASSIGN_OR_RETURN(const DType dtype, ReadType(value.type(), newer_types_));
       return static_cast<int64_t>(dtype);
     }
     if (value.has_tensor()) return ReadTensor(value.tensor());
@@ -167,7 +210,7 @@ class AttributeReader {
   }
 
   absl::StatusOr<Attribute> ReadTensor(const def::TensorDef& source) {
-    ALIQUOT_ASSIGN_OR_RETURN(const DType dtype, ReadType(source.dtype()));
+    ALIQUOT_ASSIGN_OR_RETURN(const DType dtype, ReadType(source.dtype(), newer_types_));
     const Shape shape = ReadShape(source.tensor_shape());
     ALIQUOT_ASSIGN_OR_RETURN(const size_t bytes, ByteSize(dtype, shape));
     const bool packed = !source.tensor_content().empty();
@@ -198,16 +241,18 @@ class AttributeReader {
     return tensor;
   }
 
+  const std::vector<std::string> newer_types_;
   size_t repeated_bytes_ = 0;
 };
 
 }  // namespace
 
-absl::StatusOr<std::vector<NodeDef>> ReadGraphDef(const std::string& path) {
+absl::StatusOr<GraphDef> ReadGraphDef(const std::string& path) {
   def::GraphDef graph;
-  ALIQUOT_RETURN_IF_ERROR(Parse(path, graph));
+  std::vector<std::string> newer_types;
+  ALIQUOT_RETURN_IF_ERROR(Parse(path, graph, newer_types));
   if (graph.node().empty()) return Invalid("it has no nodes: it is empty, or not a GraphDef");
-  AttributeReader reader;
+  AttributeReader reader(std::move(newer_types));
   std::vector<NodeDef> nodes;
   nodes.reserve(graph.node_size());
   for (def::NodeDef& source : *graph.mutable_node()) {
@@ -222,7 +267,7 @@ absl::StatusOr<std::vector<NodeDef>> ReadGraphDef(const std::string& path) {
     for (const auto* attr : attrs) node.fault.Update(reader.Read(*attr, node.attributes));
     source = def::NodeDef();  // So that the weights are never all held twice.
   }
-  return nodes;
+  return GraphDef{std::move(nodes), graph.versions().producer()};
 }
 
 }  // namespace aliquot::internal

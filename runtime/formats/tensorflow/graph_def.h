@@ -24,6 +24,11 @@ struct NodeDef {
   absl::Status fault;
 };
 
-absl::StatusOr<std::vector<NodeDef>> ReadGraphDef(const std::string& path);
+struct GraphDef {
+  std::vector<NodeDef> nodes;
+  int producer = 0;  // The version of the format that wrote it.
+};
+
+absl::StatusOr<GraphDef> ReadGraphDef(const std::string& path);
 
 }  // namespace aliquot::internal

@@ -1,5 +1,4 @@
-#include "aliquot/runtime/tensorflow/import.h"
-
+// Makes a Graph of the nodes of a GraphDef that the fetches need.
 #include <algorithm>
 #include <charconv>
 #include <map>
@@ -10,16 +9,18 @@
 #include <absl/strings/str_split.h>
 
 #include "aliquot/runtime/kernel.h"
+#include "runtime/formats/model_file.h"
 #include "runtime/formats/tensorflow/graph_def.h"
+#include "runtime/formats/tensorflow/groups.h"
 #include "runtime/formats/tensorflow/lowering.h"
 #include "runtime/graph/normalize.h"
-#include "runtime/graph/prepare.h"
 
-namespace aliquot {
-namespace internal {
+namespace aliquot::internal {
 namespace {
 
 constexpr int kControl = -1;
+// Up to this producer, a Placeholder's empty shape is an unknown one as well as a scalar's.
+constexpr int kLastWithVagueShapes = 21;
 
 // An output of a node, or a control edge from it.
 struct Port {
@@ -117,19 +118,23 @@ absl::Status CheckReservations(const Node& node) {
 
 class Importer {
  public:
-  explicit Importer(std::vector<NodeDef> defs) : defs_(std::move(defs)), outputs_(defs_.size()) {}
+  Importer(GraphDef file, const ImportOptions& options)
+      : defs_(std::move(file.nodes)),
+        producer_(file.producer),
+        options_(options),
+        outputs_(defs_.size()) {}
 
-  absl::StatusOr<Graph> Run(const GraphDefOptions& options) && {
+  absl::StatusOr<Graph> Run() && {
     for (int index = 0; index < std::ssize(defs_); ++index) {
       if (!by_name_.emplace(defs_[index].name, index).second) {
         return Invalid("two nodes have the name '", defs_[index].name, "'");
       }
     }
-    for (const std::string& name : options.feeds) {
+    for (const std::string& name : options_.feeds) {
       ALIQUOT_RETURN_IF_ERROR(Annotate(AddFeed(name), "the feed '", name, "'"));
     }
     std::vector<Port> fetches;
-    for (const std::string& name : options.fetches) {
+    for (const std::string& name : options_.fetches) {
       const absl::StatusOr<Port> port = FindTensor(name);
       ALIQUOT_RETURN_IF_ERROR(Annotate(port.status(), "the fetch '", name, "'"));
       fetches.push_back(*port);
@@ -144,6 +149,7 @@ class Importer {
         ALIQUOT_RETURN_IF_ERROR(Fetch(port));
       } while (by_default && ++port.index < std::ssize(outputs_[port.node]));
     }
+    ImplyGroups(graph_);
     return std::move(graph_);
   }
 
@@ -263,12 +269,43 @@ class Importer {
     return signature.OutputType(words[port.index]);
   }
 
+  // The type that some node states for this input of its own.
+  std::optional<DType> TypeAtReaders(Port port) const {
+    for (const NodeDef& def : defs_) {
+      const Lowering* lowering = FindLowering(def.op);
+      for (size_t i = 0; lowering != nullptr && i < def.inputs.size(); ++i) {
+        if (FindPort(def.inputs[i]).value_or(Port{kControl}) != port) continue;
+        Signature signature(def);
+        const auto words = signature.Expand(lowering->inputs);
+        if (!words.ok() || i >= words->size()) continue;
+        if (const absl::StatusOr<DType> dtype = signature.OutputType((*words)[i]); dtype.ok()) {
+          return *dtype;
+        }
+      }
+    }
+    return std::nullopt;
+  }
+
+  // Front ends such as Mfcc and DecodeJpeg state no type, and they are where a graph is cut.
+  absl::StatusOr<DType> InputType(Port port, const std::string& name) const {
+    absl::StatusOr<DType> declared = DeclaredType(port);
+    const NodeDef& def = defs_[port.node];
+    const bool has_no_such_output = FindLowering(def.op) != nullptr && port.index > 0;
+    if (declared.ok() || IsPlaceholder(def) || has_no_such_output) return declared;
+    if (const std::optional<DType> dtype = TypeAtReaders(port)) return *dtype;
+    if (options_.type_of_feed) return options_.type_of_feed(name);
+    return Invalid("neither its node nor any that reads it states its type");
+  }
+
   absl::StatusOr<ValueId> AddInput(Port port, const std::string& name) {
     const NodeDef& def = defs_[port.node];
-    ALIQUOT_ASSIGN_OR_RETURN(const DType dtype, DeclaredType(port));
+    ALIQUOT_ASSIGN_OR_RETURN(const DType dtype, InputType(port, name));
     GraphInput input = {.value = graph_.AddValue(name), .dtype = dtype};
     const auto& shapes = def.attributes.Get<Shapes>("shape");
-    if (IsPlaceholder(def) && !shapes.empty()) {
+    const bool is_invented = options_.invents_other_feeds && !fed_.contains(port);
+    const bool is_vague = def.op == "Placeholder" && producer_ <= kLastWithVagueShapes &&
+                          shapes == Shapes{Shape()} && !is_invented;
+    if (IsPlaceholder(def) && !shapes.empty() && !is_vague) {
       input.shape = shapes[0];
       for (int axis = 0; axis < shapes[0].rank(); ++axis) {
         if (shapes[0][axis] < kAnyDim) return Invalid("its shape is ", shapes[0]);
@@ -282,7 +319,8 @@ class Importer {
   absl::Status AddFeed(const std::string& name) {
     ALIQUOT_ASSIGN_OR_RETURN(const Port port, FindTensor(name));
     if (fed_.contains(port)) return Invalid("that tensor is fed twice");
-    ALIQUOT_ASSIGN_OR_RETURN(fed_[port], AddInput(port, name));
+    ValueId& value = fed_[port];
+    ALIQUOT_ASSIGN_OR_RETURN(value, AddInput(port, name));
     return absl::OkStatus();
   }
 
@@ -376,6 +414,8 @@ class Importer {
   static constexpr size_t kMaxTensors = 2 * kMaxNodes;
 
   const std::vector<NodeDef> defs_;
+  const int producer_;
+  const ImportOptions& options_;
   std::unordered_map<std::string_view, int> by_name_;
   std::map<Port, ValueId> fed_;
   std::vector<std::vector<ValueId>> outputs_;  // Of each node that is imported.
@@ -386,15 +426,10 @@ class Importer {
 };
 
 }  // namespace
-}  // namespace internal
 
-absl::StatusOr<Graph> ImportGraphDef(const std::string& path, const GraphDefOptions& options) {
-  absl::StatusOr<Graph> graph = internal::Catching([&]() -> absl::StatusOr<Graph> {
-    ALIQUOT_ASSIGN_OR_RETURN(std::vector<internal::NodeDef> nodes, internal::ReadGraphDef(path));
-    return internal::Importer(std::move(nodes)).Run(options);
-  });
-  if (graph.ok()) return graph;
-  return Annotate(graph.status(), path);
+absl::StatusOr<Graph> ReadTensorFlowGraph(const std::string& path, const ImportOptions& options) {
+  ALIQUOT_ASSIGN_OR_RETURN(GraphDef file, ReadGraphDef(path));
+  return Importer(std::move(file), options).Run();
 }
 
-}  // namespace aliquot
+}  // namespace aliquot::internal

@@ -1,11 +1,14 @@
-// ONNX's own test cases, from the package libonnx-testdata. Each is refused or gives its outputs.
+// ONNX's own test cases, from the package libonnx-testdata. Each is refused or gives its outputs,
+// and those that conformance.list names must give them.
 #include <dirent.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <fstream>
 #include <memory>
+#include <set>
 
 #include "aliquot/runtime/model.h"
 #include "aliquot/runtime/onnx/import.h"
@@ -15,8 +18,14 @@ namespace aliquot {
 namespace {
 
 constexpr const char* kCases = "/usr/share/libonnx-testdata/data/";
-// ONNX 1.17 stores a wrong output for it, which its later reference and ONNX Runtime contradict.
-constexpr const char* kWrongCase = "dilations_large_count_include_pad_is_1_ceil_mode_is_True";
+
+// Their stored outputs are wrong: ONNX's later reference and ONNX Runtime contradict them.
+constexpr const char* kWrongCases[] = {
+    "dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    // They divide by the fractional length that the scale gives, not by the output's own.
+    "resize_downsample_scales_cubic_align_corners",
+    "resize_downsample_scales_linear_align_corners",
+};
 
 std::vector<std::string> ListCases(const std::string& folder) {
   std::vector<std::string> cases;
@@ -72,22 +81,41 @@ absl::Status RunCase(const std::string& folder) {
   return absl::OkStatus();
 }
 
-void ExpectPasses(const char* set, int at_least) {
-  const std::vector<std::string> cases = ListCases(Text(kCases, set));
-  if (cases.empty()) GTEST_SKIP() << "libonnx-testdata is not installed";
-  int passed = 0;
-  for (const std::string& folder : cases) {
-    if (folder.ends_with(kWrongCase)) continue;
-    const absl::Status status = RunCase(folder);
-    EXPECT_FALSE(absl::IsInternal(status)) << folder << ": " << status;
-    passed += status.ok() ? 1 : 0;
+std::set<std::string> RequiredCases() {
+  std::ifstream list(Text(std::getenv("ALIQUOT_TESTS"), "/runtime/onnx/conformance.list"));
+  std::set<std::string> names;
+  for (std::string line; std::getline(list, line);) {
+    if (!line.empty() && !line.starts_with('#')) names.insert(line);
   }
-  EXPECT_GE(passed, at_least);
+  return names;
 }
 
-TEST(OnnxConformance, Nodes) { ExpectPasses("node", 460); }
-TEST(OnnxConformance, PytorchModules) { ExpectPasses("pytorch-converted", 60); }
-TEST(OnnxConformance, PytorchOperators) { ExpectPasses("pytorch-operator", 25); }
+// A case that passes and is not listed is printed, in the form in which the list takes it.
+void ExpectPasses(const char* set) {
+  const std::vector<std::string> cases = ListCases(Text(kCases, set));
+  if (cases.empty()) GTEST_SKIP() << "libonnx-testdata is not installed";
+  ASSERT_NE(std::getenv("ALIQUOT_TESTS"), nullptr);
+  const std::set<std::string> required = RequiredCases();
+  int listed = 0;
+  for (const std::string& folder : cases) {
+    const auto is_this = [&](const char* name) { return folder.ends_with(name); };
+    if (std::ranges::any_of(kWrongCases, is_this)) continue;
+    const std::string name = folder.substr(std::strlen(kCases));
+    const absl::Status status = RunCase(folder);
+    EXPECT_FALSE(absl::IsInternal(status)) << name << ": " << status;
+    if (required.contains(name)) {
+      EXPECT_TRUE(status.ok()) << name << ": " << status;
+      ++listed;
+    } else if (status.ok()) {
+      std::cout << "unlisted " << name << '\n';
+    }
+  }
+  EXPECT_GT(listed, 0);
+}
+
+TEST(OnnxConformance, Nodes) { ExpectPasses("node"); }
+TEST(OnnxConformance, PytorchModules) { ExpectPasses("pytorch-converted"); }
+TEST(OnnxConformance, PytorchOperators) { ExpectPasses("pytorch-operator"); }
 
 }  // namespace
 }  // namespace aliquot

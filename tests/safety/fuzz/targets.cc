@@ -8,8 +8,8 @@
 
 #include "aliquot/allocator/status.h"
 #include "aliquot/runtime/onnx/import.h"
-#include "aliquot/runtime/tensorflow/import.h"
 #include "aliquot/safety/check.h"
+#include "runtime/formats/model_file.h"
 #include "runtime/formats/npy.h"
 #include "tools/trace/export.h"
 #include "tools/trace/summary.h"
@@ -32,7 +32,8 @@ void ReadTrace(const std::string& path) {
 }
 
 // Loading also checks every node, folds constants and plans.
-void Load(absl::StatusOr<Graph> graph) {
+void Load(const std::string& path) {
+  absl::StatusOr<Graph> graph = internal::ImportModel(path);
   if (!graph.ok()) return;
   CheckTensorFlowWiring(*graph).IgnoreError();
   Model::Create(*std::move(graph)).IgnoreError();
@@ -45,10 +46,10 @@ const std::map<std::string, void (*)(const std::string&)> kReaders = {
     {"onnx",
      [](const std::string& path) {
        ReadOnnxTensor(path).IgnoreError();
-       Load(ImportOnnx(path));
+       Load(path);
      }},
-    {"pb", [](const std::string& path) { Load(ImportGraphDef(path)); }},
-    {"pbtxt", [](const std::string& path) { Load(ImportGraphDef(path)); }},
+    {"pb", Load},
+    {"pbtxt", Load},
 };
 
 }  // namespace

@@ -1,0 +1,21 @@
+// Tells what a file is, once it has turned out not to be what was expected.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include <absl/status/status.h>
+
+namespace aliquot::internal {
+
+enum class FileKind : uint8_t { kOnnxModel, kGraphDef, kTensor };
+
+// Says so if the file only stands in for one that was never downloaded, as a Git LFS pointer does.
+std::optional<std::string> DescribeStandIn(const std::string& path);
+
+// `failure` with the path in front. If the file is something well known other than `expected`, the
+// message says what it is, and what to do about it, instead.
+absl::Status AtFile(const absl::Status& failure, const std::string& path, FileKind expected);
+
+}  // namespace aliquot::internal
