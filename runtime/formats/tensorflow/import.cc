@@ -13,6 +13,7 @@
 #include "runtime/formats/tensorflow/graph_def.h"
 #include "runtime/formats/tensorflow/groups.h"
 #include "runtime/formats/tensorflow/lowering.h"
+#include "runtime/graph/depth_first.h"
 #include "runtime/graph/normalize.h"
 
 namespace aliquot::internal {
@@ -209,40 +210,26 @@ class Importer {
     for (const Port port : ports) {
       if (!IsFed(port)) roots.push_back(port.node);
     }
-    ALIQUOT_ASSIGN_OR_RETURN(roots, DepthFirst(roots));
+    ALIQUOT_ASSIGN_OR_RETURN(roots, InputsFirst(roots));
     std::ranges::sort(roots);
-    return DepthFirst(roots);
+    return InputsFirst(roots);
   }
 
-  absl::StatusOr<std::vector<int>> DepthFirst(const std::vector<int>& roots) const {
-    enum State : uint8_t { kUnseen, kOpen, kDone };
-    std::vector<State> states(defs_.size(), kUnseen);
-    std::vector<int> order;
-    std::vector<std::pair<int, size_t>> stack;  // A node, and the next of its inputs.
-    for (const int root : roots) {
-      if (states[root] == kUnseen) stack.emplace_back(root, 0);
-      while (!stack.empty()) {
-        auto& [index, next] = stack.back();
-        const NodeDef& def = defs_[index];
-        states[index] = kOpen;
-        // A loop's back edge is left for CheckOps, which names the op.
-        if (next == def.inputs.size() || def.op == "Placeholder" || def.op == "NextIteration") {
-          states[index] = kDone;
-          order.push_back(index);
-          stack.pop_back();
-          continue;
-        }
-        const absl::StatusOr<Port> port = FindPort(def.inputs[next++]);
-        ALIQUOT_RETURN_IF_ERROR(AtDef(port.status(), def));
-        if (IsFed(*port)) continue;
-        if (states[port->node] == kOpen) {
-          return AtDef(Invalid("the graph has a cycle through '", defs_[port->node].name, "'"),
-                       def);
-        }
-        if (states[port->node] == kUnseen) stack.emplace_back(port->node, 0);
-      }
-    }
-    return order;
+  absl::StatusOr<std::vector<int>> InputsFirst(const std::vector<int>& roots) const {
+    const auto count_inputs = [&](int node) {
+      // A loop's back edge is left for CheckOps, which names the op.
+      const NodeDef& def = defs_[node];
+      return def.op == "Placeholder" || def.op == "NextIteration" ? 0 : def.inputs.size();
+    };
+    const auto input = [&](int node, size_t i) -> absl::StatusOr<int> {
+      const absl::StatusOr<Port> port = FindPort(defs_[node].inputs[i]);
+      ALIQUOT_RETURN_IF_ERROR(AtDef(port.status(), defs_[node]));
+      return IsFed(*port) ? -1 : port->node;
+    };
+    return internal::DepthFirst(defs_.size(), roots, count_inputs, input, [&](int node, size_t i) {
+      return AtDef(Invalid("the graph has a cycle through '", defs_[*input(node, i)].name, "'"),
+                   defs_[node]);
+    });
   }
 
   absl::Status CheckOps(const std::vector<int>& order) const {
