@@ -40,6 +40,14 @@ NodePass LowerBatchNormalization;
 GraphPass LowerScopes;
 GraphPass MergeEqualWeights;
 
+namespace attention {
+void RegisterAttention();
+void RegisterCacheWrites();
+
+NodePass FuseAttention;
+NodePass LowerAttention;
+}  // namespace attention
+
 namespace dnn {
 void RegisterBlockedOps();
 void RegisterConvolutions();
@@ -84,6 +92,9 @@ void RegisterFamilies() {
   dnn::RegisterTiedTables();
   RegisterNormalizations();
   RegisterPooling();
+  // attention/
+  attention::RegisterAttention();
+  attention::RegisterCacheWrites();
   // scope/
   RegisterScopeOps();
   // tensorflow/
@@ -107,6 +118,7 @@ void RegisterPasses() {
   const Pass passes[] = {
       {"lower-scopes", kLower, 0, LowerScopes},
       {"chain-accumulations", kLower, 10, ChainAccumulations},
+      {"lower-attention", kLower, 50, OnEachNode(attention::LowerAttention)},
       // Last, since other lowerings may make ONNX's ops.
       {"chain-variadic-ops", kLower, 100, OnEachNode(ChainVariadicOp)},
       {"lower-batch-normalization", kLower, 100, OnEachNode(LowerBatchNormalization)},
@@ -119,6 +131,7 @@ void RegisterPasses() {
       {"merge-folded-weights", kSimplify, 5, MergeEqualWeights},
       {"pack-weights", kSimplify, 10, OnEachNode(dnn::PackWeights)},
 
+      {"fuse-attention", kFuse, -20, OnEachNode(attention::FuseAttention)},
       {"fuse-patterns", kFuse, -10, OnEachNode(dnn::FusePatterns)},
       // After the fusions, which take activations into the nodes before them.
       {"coalesce", kFuse, 1000, Coalesce},

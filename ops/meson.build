@@ -1,4 +1,9 @@
 runtime_sources += files(
+  'attention/attention.cc',
+  'attention/cache.cc',
+  'attention/lowering.cc',
+  'attention/recognize.cc',
+  'attention/tiles.cc',
   'builtin.cc',
   'dnn/blocked.cc',
   'dnn/convolution.cc',
@@ -59,6 +64,7 @@ runtime_deps += [
 
 # Highway has each of these include itself for every instruction set, so they compile apart.
 simd_sources = files(
+  'attention/loops.cc',
   'support/simd_image.cc',
   'support/simd_math.cc',
 )

@@ -29,6 +29,7 @@ runtime_sources = files(
   'graph/normalize.cc',
   'graph/op_registry.cc',
   'graph/prepare.cc',
+  'state/undo_log.cc',
 )
 runtime_sources += custom_target(
   input: 'formats/tensorflow/graph_def.proto',

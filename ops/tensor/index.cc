@@ -7,6 +7,7 @@
 #include "ops/tensor/arguments.h"
 #include "ops/tensor/chunks.h"
 #include "ops/tensor/combine.h"
+#include "runtime/state/undo_log.h"
 
 namespace aliquot::ops {
 namespace {
@@ -175,11 +176,17 @@ void Merge(const std::byte* updates, size_t bytes, std::byte* out) {
 
 Kernel ScatterKernel(const Selection& selection, Update update) {
   return [=](KernelContext& context) -> absl::Status {
-    ALIQUOT_ASSIGN_OR_RETURN(Tensor * y, context.ForwardInputOrAllocateOutput(0));
+    const Reason refusal = context.ForwardInputToOutput(0, 0);
+    ALIQUOT_ASSIGN_OR_RETURN(Tensor * y, context.AllocateOutput(0));
     const std::byte* x = context.input(0).raw();
-    if (y->raw() != x) std::memcpy(y->raw(), x, y->bytes());
+    if (y->raw() != x) {
+      internal::UndoLog::BeforeWriting(y->raw(), y->bytes());
+      std::memcpy(y->raw(), x, y->bytes());
+      context.RecordCopy(y->bytes(), refusal);
+    }
     const auto scatter = [&, chunk = selection.chunk](int64_t tuple, std::span<int64_t> positions) {
       for (const int64_t position : positions) {
+        internal::UndoLog::BeforeWriting(y->raw() + position * chunk, chunk);
         update(context.input(2).raw() + tuple++ * chunk, chunk, y->raw() + position * chunk);
       }
     };

@@ -1,0 +1,42 @@
+// _Attention: softmax(scale * q k' + mask) v, which reads its operands where they lie.
+//
+// An operand is [batch, heads, positions, width] with its first three axes in any order, or
+// [batch, positions, heads * width]. Keys and values may have fewer heads than the queries, and may
+// come in two parts, the past and the new. The mask is a list of conditions, so that one that
+// follows from positions is never written out.
+#pragma once
+
+#include <array>
+
+#include "aliquot/runtime/attributes.h"
+
+namespace aliquot::ops::attention {
+
+inline constexpr char kOp[] = "_Attention";
+// Takes the same inputs, and gives all the scores, as far as the attribute "stage".
+inline constexpr char kScoresOp[] = "_AttentionScores";
+
+enum Input : uint8_t {
+  kQueries,
+  kKeys,
+  kValues,
+  // Booleans that say which keys count, or floats to add. It broadcasts to
+  // [batch, heads, queries, keys], but if it is short of keys the rest do not count.
+  kMask,
+  kPastKeys,
+  kPastValues,
+  // From here on, two for each entry of the attribute "tests". They broadcast like the mask.
+  kConditions,
+};
+inline constexpr int kMaxConditions = 8;
+
+// A key counts if every condition holds. The first two take one tensor of booleans, and the others
+// two of int64.
+enum Test : uint8_t { kTrue, kFalse, kLess, kLessOrEqual, kEqual };
+
+// The attribute with the permutation that brings each operand into the order above.
+inline constexpr std::array<const char*, kConditions> kOrderOf = {
+    "query_order", "key_order", "value_order", nullptr, "past_key_order", "past_value_order"};
+inline constexpr char kOutputOrder[] = "output_order";  // The one that is applied to the result.
+
+}  // namespace aliquot::ops::attention

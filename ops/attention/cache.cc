@@ -1,0 +1,103 @@
+// Ops that write new rows into a cache: TensorScatter, and _ExtendCache, which is the cache of
+// GroupQueryAttention. That one also grows, to the length that its last input gives.
+#include <cstring>
+
+#include "ops/support/support.h"
+#include "ops/tensor/arguments.h"
+#include "runtime/state/undo_log.h"
+
+namespace aliquot::ops::attention {
+namespace {
+
+// A cache as [batch, lines, length] rows.
+struct CacheWrite {
+  int64_t batch = 0, lines = 0;
+  int64_t old_length = 0, length = 0, count = 0;
+  size_t row_bytes = 0;
+  bool circular = false;
+
+  absl::Status operator()(KernelContext& context) const {
+    const int64_t* starts = context.input(2).data<int64_t>();
+    for (int64_t b = 0; starts != nullptr && b < batch; ++b) {
+      if (starts[b] < 0 || (!circular && starts[b] > length - count)) {
+        return Invalid(count, " rows from row ", starts[b], " on leave a cache of ", length);
+      }
+    }
+    const Reason refusal = context.ForwardInputToOutput(0, 0);
+    ALIQUOT_ASSIGN_OR_RETURN(Tensor * y, context.AllocateOutput(0));
+    const bool in_place = y->raw() == context.input(0).raw();
+    const auto rows_to_write = [&](int64_t line, int64_t first, int64_t rows) {
+      std::byte* const to = y->raw() + (line * length + first) * row_bytes;
+      internal::UndoLog::BeforeWriting(to, rows * row_bytes);
+      return to;
+    };
+    for (int64_t line = 0; line < batch * lines; ++line) {
+      const int64_t start = starts != nullptr ? starts[line / lines] % length : 0;
+      if (!in_place) {
+        const size_t kept = old_length * row_bytes;
+        std::byte* const to = rows_to_write(line, 0, length);
+        std::memcpy(to, context.input(0).raw() + line * kept, kept);
+        std::memset(to + kept, 0, length * row_bytes - kept);
+      }
+      const std::byte* const fresh = context.input(1).raw() + line * count * row_bytes;
+      const int64_t before_end = std::min(count, length - start);
+      std::memcpy(rows_to_write(line, start, before_end), fresh, before_end * row_bytes);
+      std::memcpy(rows_to_write(line, 0, count - before_end), fresh + before_end * row_bytes,
+                  (count - before_end) * row_bytes);
+    }
+    if (!in_place) context.RecordCopy(context.input(0).bytes(), refusal);
+    return absl::OkStatus();
+  }
+};
+
+absl::StatusOr<Kernel> PrepareCacheWrite(PrepareContext& node, int64_t any_axis,
+                                         int64_t least_length, bool circular) {
+  const TensorType& cache = node.input(0);
+  ALIQUOT_ASSIGN_OR_RETURN(const int axis, NormalizeAxis(any_axis, cache.shape.rank()));
+  if (axis == 0) return Invalid("the rows cannot be along the first axis, which is the batch");
+  TensorType fresh = node.input(1);
+  Shape shape = cache.shape;
+  shape[axis] = std::max(shape[axis], least_length);
+  const int64_t count =
+      fresh.shape.rank() == shape.rank() ? std::exchange(fresh.shape[axis], cache.shape[axis]) : 0;
+  if (fresh != cache || count > shape[axis]) {
+    return Invalid("the rows ", node.input(1), " do not fit the cache ", cache);
+  }
+  if (const TensorType starts = {DType::kInt64, {shape[0]}};
+      node.has_input(2) && node.input(2) != starts) {
+    return Invalid("the first rows must be ", starts, ", not ", node.input(2));
+  }
+  node.SetOutput(0, cache.dtype, shape);
+  return CacheWrite{.batch = shape[0],
+                    .lines = shape.elements(1, axis),
+                    .old_length = cache.shape[axis],
+                    .length = shape[axis],
+                    .count = count,
+                    .row_bytes = shape.elements(axis + 1, shape.rank()) * SizeOf(cache.dtype),
+                    .circular = circular};
+}
+
+absl::StatusOr<Kernel> PrepareTensorScatter(PrepareContext& node) {
+  ALIQUOT_ASSIGN_OR_RETURN(const bool circular, Choice<bool>(node, "mode", {"linear", "circular"}));
+  return PrepareCacheWrite(node, node.attribute<int64_t>("axis"), 0, circular);
+}
+
+absl::StatusOr<Kernel> PrepareExtendCache(PrepareContext& node) {
+  ALIQUOT_ASSIGN_OR_RETURN(const Ints total, RequireInts(node, 3));
+  if (total.size() != 1) return Invalid("the total length is ", node.input(3), ", not one number");
+  return PrepareCacheWrite(node, 2, total[0], /*circular=*/false);
+}
+
+}  // namespace
+
+void RegisterCacheWrites() {
+  RegisterOp({.name = "TensorScatter",
+              .inputs = {2, 3},
+              .attributes = {{"axis", -2}, {"mode", "linear"}},
+              .forwards = {{0, 0}},
+              .prepare = PrepareTensorScatter});
+  RegisterOp(
+      {.name = "_ExtendCache", .inputs = {4}, .forwards = {{0, 0}}, .prepare = PrepareExtendCache});
+}
+
+}  // namespace aliquot::ops::attention

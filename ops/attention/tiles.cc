@@ -1,0 +1,359 @@
+// Attention by tiles. A tile is up to 64 queries, each in a lane of its own, which go over the keys
+// block by block. Each lane keeps its highest score, the sum of its weights and its result so far,
+// and rescales the last two when the first rises, so no more than a block of scores exists.
+//
+// With many queries a tile has those of one head. Both products then have the queries along their
+// columns, so keys and values are read an element at a time, in whatever order they lie. With a few
+// queries, as when decoding, a tile has those of many heads, and reads the cache once, in order.
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+
+#include "ops/attention/loops.h"
+#include "ops/attention/problem.h"
+#include "ops/support/support.h"
+
+namespace aliquot::ops::attention {
+namespace {
+
+constexpr int64_t kTileLanes = 64;
+constexpr int64_t kFewQueries = 6;
+constexpr int64_t kKeysForFew = 16;  // The hardware prefetches only so many rows at once.
+constexpr int64_t kKeysForMany = 64;
+// A key whose score is lower by this much has a weight of exactly zero.
+constexpr float kDecisive = 1e30f;
+
+bool HasFewQueries(const Problem& p) { return p.query_count() <= kFewQueries; }
+
+bool Holds(const Condition& condition, const KernelContext& context, int64_t a, int64_t b) {
+  const Tensor& first = context.input(condition.a.input);
+  if (condition.test <= kFalse) return first.data<bool>()[a] == (condition.test == kTrue);
+  const int64_t x = first.data<int64_t>()[a];
+  const int64_t y = context.input(condition.b.input).data<int64_t>()[b];
+  return condition.test == kLess ? x < y : condition.test == kEqual ? x == y : x <= y;
+}
+
+struct Tile {
+  int64_t sample, first_head, heads, first_query, queries;
+
+  int64_t size() const { return heads * queries; }
+  int64_t head(int64_t lane) const { return first_head + lane / queries; }
+  int64_t At(const Strided& operand, int64_t lane) const {
+    return operand.At(sample, head(lane), first_query + lane % queries);
+  }
+};
+
+// Where the parts of a thread's scratch start, in floats.
+struct TileScratch {
+  explicit TileScratch(const Problem& p) {
+    const bool few = HasFewQueries(p);
+    const int64_t lanes = std::min(
+        kTileLanes, RoundUp<int64_t>(p.query_count() * (few ? p.heads() : 1), simd::kMaxLanes));
+    const int64_t keys = few ? kKeysForFew : kKeysForMany;
+    const auto take = [&](int64_t floats) {
+      return std::exchange(end, end + RoundUp<int64_t>(floats, simd::kMaxLanes));
+    };
+    queries = take(p.width() * lanes);
+    results = take(p.value_width() * lanes);
+    factors = take(p.value_width());
+    scores = take((keys + 1) * lanes);
+    bias = take(p.bias.input >= 0 ? keys * lanes : 0);
+    top = take(lanes);
+    total = take(lanes);
+    allowed = take(p.conditions.empty() ? 0 : 2 * p.key_count);
+  }
+
+  int64_t end = 0;
+  int64_t queries, results, factors, scores, bias, top, total, allowed;
+};
+
+// One thread's share of a node.
+class TileWorker {
+ public:
+  TileWorker(const Problem& problem, const KernelContext& context, std::byte* scratch)
+      : p_(problem),
+        context_(context),
+        few_(HasFewQueries(problem)),
+        scratch_(reinterpret_cast<float*>(scratch)),
+        at_(problem),
+        allowed_(problem.conditions.empty() ? nullptr
+                                            : reinterpret_cast<uint64_t*>(scratch_ + at_.allowed)) {
+  }
+
+  void Run(const Tile& tile, float* result) {
+    const bool same_conditions =
+        tile.sample == tile_.sample && tile.first_query == tile_.first_query &&
+        tile.size() == tile_.size() && std::ranges::all_of(p_.conditions, [](const Condition& c) {
+          return c.a.strides[1] == 0 && c.b.strides[1] == 0;
+        });
+    tile_ = tile;
+    lanes_ = RoundUp<int64_t>(tile.size(), simd::kMaxLanes);
+    if (allowed_ != nullptr && !same_conditions) EvaluateConditions();
+    LoadQueries();
+    // Keys that count for no query are skipped, unless some query turns out to have nothing else.
+    const bool skipped = GoOverKeys(/*may_skip=*/allowed_ != nullptr && p_.fill <= -kDecisive);
+    const float* top = scratch_ + at_.top;
+    if (skipped && std::isfinite(p_.fill) &&
+        *std::min_element(top, top + tile.size()) < p_.fill / 2) {
+      GoOverKeys(/*may_skip=*/false);
+    }
+    StoreResults(result);
+  }
+
+ private:
+  const float* Data(const Strided& operand) const {
+    return context_.input(operand.input).data<float>();
+  }
+
+  // Clears the bit of each lane and key for which `holds(a, b)` is false, given the offsets.
+  template <typename Predicate>
+  void Restrict(const Condition& c, const Predicate& holds) {
+    std::array<int64_t, kTileLanes> a{}, b{};
+    bool alike = true;
+    for (int64_t lane = 0; lane < tile_.size(); ++lane) {
+      a[lane] = tile_.At(c.a, lane);
+      b[lane] = tile_.At(c.b, lane);
+      alike &= a[lane] == a[0] && b[lane] == b[0];
+    }
+    const int64_t lanes = alike ? 1 : tile_.size();
+    for (int64_t key = 0; key < p_.key_count; ++key) {
+      uint64_t bits = 0;
+      for (int64_t lane = 0; lane < lanes; ++lane) {
+        bits |= uint64_t{holds(a[lane] + key * c.a.strides[3], b[lane] + key * c.b.strides[3])}
+                << lane;
+      }
+      allowed_[key] &= alike ? 0 - bits : bits;
+    }
+  }
+
+  void EvaluateConditions() {
+    std::fill_n(allowed_, p_.key_count, ~uint64_t{0});
+    for (const Condition& c : p_.conditions) {
+      const bool* flags = context_.input(c.a.input).data<bool>();
+      const int64_t* x = context_.input(c.a.input).data<int64_t>();
+      const int64_t* y = context_.input(c.b.input).data<int64_t>();
+      if (c.test <= kFalse) {
+        Restrict(c,
+                 [=, wanted = c.test == kTrue](int64_t a, int64_t) { return flags[a] == wanted; });
+      } else {
+        Restrict(c, [=, less = c.test != kEqual, equal = c.test != kLess](int64_t a, int64_t b) {
+          return x[a] == y[b] ? equal : less && x[a] < y[b];
+        });
+      }
+    }
+  }
+
+  // The queries and the results have a row for each lane if there are few, and else a column.
+  void LoadQueries() {
+    float* const queries = scratch_ + at_.queries;
+    const int64_t width = p_.width();
+    if (few_) {
+      for (int64_t lane = 0; lane < tile_.size(); ++lane) {
+        std::copy_n(Data(p_.queries) + tile_.At(p_.queries, lane), width, queries + lane * width);
+      }
+    } else {
+      if (tile_.size() < lanes_) std::fill_n(queries, width * lanes_, 0.0f);
+      simd::Transpose(Data(p_.queries) + tile_.At(p_.queries, 0), p_.queries.strides[2], queries,
+                      lanes_, tile_.size(), width);
+    }
+    Scale(queries, width * (few_ ? tile_.size() : lanes_),
+          p_.softcap > 0 ? p_.scale / p_.softcap : p_.scale);
+  }
+
+  static void Scale(float* x, int64_t count, float factor) {
+    simd::Combine(Arithmetic::kMul, x, 1, &factor, 0, x, count);
+  }
+
+  // Returns whether it skipped any.
+  bool GoOverKeys(bool may_skip) {
+    std::fill_n(scratch_ + at_.top, lanes_, std::numeric_limits<float>::lowest());
+    std::fill_n(scratch_ + at_.total, lanes_, 0.0f);
+    std::fill_n(scratch_ + at_.results, p_.value_width() * lanes_, 0.0f);
+    const int64_t block = few_ ? kKeysForFew : kKeysForMany;
+    bool skipped = false;
+    int64_t base = 0;
+    for (const Problem::Part& part : p_.parts) {
+      const int64_t length = std::min(part.keys.sizes[2], p_.key_count - base);
+      for (int64_t first = 0; first < length; first += block) {
+        int64_t count = std::min(block, length - first);
+        for (; may_skip && count > 0 && allowed_[base + first + count - 1] == 0; --count) {
+          skipped = true;
+        }
+        if (count == 0) continue;
+        Score(part, first, count, /*more=*/first + 2 * block <= length);
+        Weigh(base + first, count);
+        Accumulate(part.values, first, count);
+      }
+      base += length;
+    }
+    return skipped;
+  }
+
+  const float* Rows(const Strided& operand, int64_t lane, int64_t first) const {
+    return Data(operand) + operand.At(tile_.sample, tile_.head(lane) / p_.group, first);
+  }
+
+  void Score(const Problem::Part& part, int64_t first, int64_t count, bool more) {
+    const float* const queries = scratch_ + at_.queries;
+    float* const scores = scratch_ + at_.scores;
+    const int64_t stride = part.keys.strides[2];
+    if (!few_) {
+      return loops::Multiply({count, p_.width(), lanes_, Rows(part.keys, 0, first), stride, 1,
+                              queries, lanes_, scores, lanes_});
+    }
+    std::fill_n(scores, count * lanes_, 0.0f);
+    for (int64_t lane = 0; lane < tile_.size(); ++lane) {
+      // The lanes that share some keys take turns to fetch their values and the next keys.
+      const bool next_keys = more && lane % (p_.group * tile_.queries) == 1;
+      const Strided& upcoming =
+          next_keys || p_.value_width() < p_.width() ? part.keys : part.values;
+      loops::Dot({count, p_.width(), queries + lane * p_.width(), Rows(part.keys, lane, first),
+                  stride, Rows(upcoming, lane, next_keys ? first + count : first),
+                  upcoming.strides[2], scores + lane, lanes_});
+    }
+  }
+
+  const float* LoadBias(int64_t first, int64_t count) {
+    if (p_.bias.input < 0) return nullptr;
+    float* const block = scratch_ + at_.bias;
+    const std::array<int64_t, 4>& strides = p_.bias.strides;
+    const float* const bias = Data(p_.bias) + first * strides[3];
+    if (tile_.size() < lanes_) std::fill_n(block, count * lanes_, 0.0f);
+    if (!few_ && strides[3] == 1) {
+      simd::Transpose(bias + tile_.At(p_.bias, 0), strides[2], block, lanes_, tile_.size(), count);
+      return block;
+    }
+    for (int64_t lane = 0; lane < tile_.size(); ++lane) {
+      const float* const row = bias + tile_.At(p_.bias, lane);
+      for (int64_t key = 0; key < count; ++key) block[key * lanes_ + lane] = row[key * strides[3]];
+    }
+    return block;
+  }
+
+  // Turns the scores into weights. The row after them gets the factor for what was summed before.
+  void Weigh(int64_t first, int64_t count) {
+    float* const scores = scratch_ + at_.scores;
+    if (p_.softcap > 0) {
+      simd::Activate({Function::kTanh}, scores, scores, count * lanes_);
+      Scale(scores, count * lanes_, p_.softcap);
+    }
+    loops::MaskAndCentre({count, lanes_, scores, allowed_ != nullptr ? allowed_ + first : nullptr,
+                          p_.fill_replaces ? 0.0f : 1.0f, p_.fill, LoadBias(first, count),
+                          p_.bias_first, scratch_ + at_.top});
+    simd::Activate({Function::kExp}, scores, scores, (count + 1) * lanes_);
+    const float one = 1;
+    loops::Multiply({1, count, lanes_, &one, 0, 0, scores, lanes_, scratch_ + at_.total, 0,
+                     scores + count * lanes_});
+  }
+
+  void Accumulate(const Strided& values, int64_t first, int64_t count) {
+    const float* const weights = scratch_ + at_.scores;
+    const float* const factors = weights + count * lanes_;
+    float* const results = scratch_ + at_.results;
+    const int64_t width = p_.value_width();
+    if (!few_) {
+      return loops::Multiply({width, count, lanes_, Rows(values, 0, first), 1, values.strides[2],
+                              weights, lanes_, results, lanes_, factors});
+    }
+    float* const ones = scratch_ + at_.factors;
+    std::fill_n(ones, width, 1.0f);
+    for (int64_t lane = 0; lane < tile_.size(); ++lane) {
+      if (factors[lane] != 1) Scale(results + lane * width, width, factors[lane]);
+      loops::Multiply({1, count, width, weights + lane, 0, lanes_, Rows(values, lane, first),
+                       values.strides[2], results + lane * width, 0, ones});
+    }
+  }
+
+  void StoreResults(float* result) {
+    const float* const results = scratch_ + at_.results;
+    const int64_t width = p_.value_width();
+    if (!few_) {
+      simd::Transpose(results, lanes_, result + tile_.At(p_.result, 0), p_.result.strides[2], width,
+                      tile_.size());
+    }
+    for (int64_t lane = 0; lane < tile_.size(); ++lane) {
+      float* const row = result + tile_.At(p_.result, lane);
+      const float total = scratch_[at_.total + lane];
+      const float inverse = total > 0 ? 1 / total : std::numeric_limits<float>::quiet_NaN();
+      simd::Combine(Arithmetic::kMul, few_ ? results + lane * width : row, 1, &inverse, 0, row,
+                    width);
+      if (!(total > 0) && (p_.zero_if_undefined || p_.key_count == 0))
+        std::fill_n(row, width, 0.0f);
+    }
+  }
+
+  const Problem& p_;
+  const KernelContext& context_;
+  const bool few_;
+  float* const scratch_;
+  const TileScratch at_;
+  uint64_t* const allowed_;  // For each key, a bit for each lane. Null without conditions.
+  Tile tile_{};
+  int64_t lanes_ = 0;  // The tile's size, in whole vectors.
+};
+
+}  // namespace
+
+size_t ScratchBytes(const Problem& problem) { return TileScratch(problem).end * sizeof(float); }
+
+void Attend(const Problem& p, KernelContext& context, float* result) {
+  const int64_t threads = context.threads();
+  const int64_t queries = std::min(p.query_count(), kTileLanes);
+  const int64_t heads = HasFewQueries(p) ? std::min(kTileLanes / queries,
+                                                    CeilDiv(p.heads(), CeilDiv(threads, p.batch())))
+                                         : 1;
+  const int64_t head_tiles = CeilDiv(p.heads(), heads);
+  const int64_t query_tiles = CeilDiv(p.query_count(), queries);
+  const int64_t tiles = p.batch() * query_tiles * head_tiles;
+  const int64_t workers = std::min(threads, tiles);
+  // Under a causal mask tiles differ in cost, so each thread takes the next one that is left.
+  std::atomic<int64_t> next = 0;
+  const int64_t cost = p.batch() * p.heads() * queries * p.width() * p.key_count / workers;
+  ParallelFor(workers, cost, [&](int64_t slot, int64_t /*end*/) {
+    TileWorker worker(p, context, context.scratch().data() + slot * ScratchBytes(p));
+    for (int64_t index = next++; index < tiles; index = next++) {
+      const int64_t head = index % head_tiles * heads;
+      const int64_t query = index / head_tiles % query_tiles * queries;
+      worker.Run({index / head_tiles / query_tiles, head, std::min(heads, p.heads() - head), query,
+                  std::min(queries, p.query_count() - query)},
+                 result);
+    }
+  });
+}
+
+void WriteScores(const Problem& p, Stage stage, KernelContext& context, float* scores) {
+  const int64_t length = p.parts[0].keys.sizes[2] + p.parts[1].keys.sizes[2];
+  const auto data = [&](const Strided& x) { return context.input(x.input).data<float>(); };
+  for (int64_t index = 0; index < p.batch() * p.heads() * p.query_count(); ++index) {
+    const Tile one{index / p.query_count() / p.heads(), index / p.query_count() % p.heads(), 1,
+                   index % p.query_count(), 1};
+    const auto at = [&](const Strided& x, int64_t key) {
+      return one.At(x, 0) + key * x.strides[3];
+    };
+    float* const row = scores + index * length;
+    float* next = row;
+    for (const auto& [keys, values] : p.parts) {
+      if (keys.sizes[2] == 0) continue;
+      const float* rows = data(keys) + keys.At(one.sample, one.first_head / p.group, 0);
+      loops::Dot({keys.sizes[2], p.width(), data(p.queries) + one.At(p.queries, 0), rows,
+                  keys.strides[2], rows, 0, next, 1});
+      next += keys.sizes[2];
+    }
+    for (int64_t key = 0; key < length; ++key) {
+      float& score = row[key];
+      score *= p.scale;
+      if (stage >= kCapped && p.softcap > 0) score = p.softcap * std::tanh(score / p.softcap);
+      if (stage == kProducts) continue;
+      if (key >= p.key_count || !std::ranges::all_of(p.conditions, [&](const Condition& c) {
+            return Holds(c, context, at(c.a, key), at(c.b, key));
+          })) {
+        score = -kInfinity;
+      } else if (p.bias.input >= 0) {
+        score += data(p.bias)[at(p.bias, key)];
+      }
+    }
+    if (stage == kWeights) simd::Softmax(row, row, length, /*logarithm=*/false);
+  }
+}
+
+}  // namespace aliquot::ops::attention
