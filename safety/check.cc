@@ -14,7 +14,7 @@ std::string_view NameOf(Hazard hazard) {
       "overwrites-own-input", "overwrites-alias", "recycled-while-live", "outside-slot",
       "wrong-owner",          "slot-not-written", "wrong-place",         "too-small",
       "stale-shapes",         "empty-part",       "unordered",           "result-differs",
-      "tensorflow-wiring"};
+      "tensorflow-wiring",    "reads-past-input"};
   return kNames[static_cast<size_t>(hazard)];
 }
 

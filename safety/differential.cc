@@ -1,4 +1,5 @@
 // The two runs fill fresh memory differently, so bytes that a kernel leaves unwritten differ too.
+// So do the bytes beside their tensors, which shows a kernel that reads those.
 #include <algorithm>
 
 #include "runtime/compile/compile.h"
@@ -36,7 +37,7 @@ std::set<ValueId> FirstDifferences(const Program& program, const WatchedRun& sha
 }
 
 Finding Explain(const Program& program, const Instruction& instruction, ValueId value,
-                const WatchedRun& shared, const WatchedRun& unshared) {
+                const WatchedRun& shared, const WatchedRun& unshared, bool depends_on_margins) {
   const std::string& name = program.graph.values[value].name;
   Finding finding{.node = instruction.node->name,
                   .op = instruction.node->op,
@@ -59,7 +60,10 @@ Finding Explain(const Program& program, const Instruction& instruction, ValueId 
     finding.begin -= finding.begin % element;
     finding.end = RoundUp(finding.end, element);
   }
-  if (shared_is_fill || unshared_is_fill) {
+  if (depends_on_margins) {
+    finding.hazard = Hazard::kReadsPastInput;
+    finding.cause = "reads past an input: its result depends on the bytes before or after one";
+  } else if (shared_is_fill || unshared_is_fill) {
     finding.hazard = Hazard::kSlotNotWritten;
     finding.cause = "leaves part of its output unwritten, or reads it before writing it";
   } else if (shared.values[value].in_place) {
@@ -68,8 +72,8 @@ Finding Explain(const Program& program, const Instruction& instruction, ValueId 
   } else {
     finding.hazard = Hazard::kResultDiffers;
     finding.cause =
-        "gives another result from equal inputs: it depends on their alignment, or reads bytes "
-        "that are not its own, or is not repeatable";
+        "gives another result from equal inputs: it depends on their alignment, or on bytes "
+        "that it never wrote, or is not repeatable";
   }
   return finding;
 }
@@ -87,15 +91,23 @@ absl::Status CompareRuns(const Program& program, const ModelOptions& options,
   WatchedRun unshared;
   const auto run_both = [&](WatchOptions watch) {
     watch.fill = kUnsharedFill;
+    watch.margin_fill = Fill::kLarge;
     unshared = Watch(*plain, off, feeds, watch);
-    watch.fill = kSharedFill;
+    watch.fill = watch.margin_fill = kSharedFill;
     shared = Watch(program, options, feeds, watch);
   };
   run_both({});
   // Only a faulty model pays for the details.
   const std::set<ValueId> suspects = FirstDifferences(program, shared, unshared);
   const bool damaged = shared.saw_damage || unshared.saw_damage;
+  const std::vector<WatchedRun::Made> first = unshared.values;
   if (damaged || !suspects.empty()) run_both({.after_each_node = damaged, .capture = suspects});
+  const WatchedRun other_margins =
+      suspects.empty() ? WatchedRun() : Watch(*plain, off, feeds, {.fill = kUnsharedFill});
+  const auto depends_on_margins = [&](ValueId value) {
+    const size_t digest = unshared.values[value].digest;
+    return first[value].digest == digest && other_margins.values[value].digest != digest;
+  };
 
   std::vector<Finding>& findings = report.findings = shared.stray_writes;
   for (const Finding& finding : unshared.stray_writes) {
@@ -107,7 +119,8 @@ absl::Status CompareRuns(const Program& program, const ModelOptions& options,
       if (value == kNoValue) continue;
       report.tensors_compared += shared.values[value].digest != 0 ? 1 : 0;
       if (shared.captured.contains(value) && unshared.captured.contains(value)) {
-        findings.push_back(Explain(program, instruction, value, shared, unshared));
+        findings.push_back(
+            Explain(program, instruction, value, shared, unshared, depends_on_margins(value)));
       }
     }
   }

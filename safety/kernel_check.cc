@@ -42,6 +42,17 @@ struct Bench {
   std::vector<ValueId> results;
 };
 
+// A tensor of another shape, with the elements of `source` over and over.
+absl::StatusOr<Tensor> Repeated(const Tensor& source, const Shape& shape) {
+  if (shape.elements() <= source.elements()) return source.View(0, shape);
+  if (source.bytes() == 0) return Invalid("there are no elements to repeat");
+  ALIQUOT_ASSIGN_OR_RETURN(Tensor result, Tensor::Allocate(source.dtype(), shape));
+  for (size_t done = 0; done < result.bytes(); done += source.bytes()) {
+    std::memcpy(result.raw() + done, source.raw(), std::min(source.bytes(), result.bytes() - done));
+  }
+  return result;
+}
+
 // A sample, and which of its inputs the op must know when it is prepared.
 class Trial {
  public:
@@ -94,6 +105,30 @@ class Trial {
       }
     }
     return absl::OkStatus();
+  }
+
+  // With another size along an axis of the first input, and along the axes that match it.
+  absl::StatusOr<Trial> Resized(int axis, int64_t size) const {
+    Trial trial = *this;
+    const Shape& first = sample_.inputs[0].shape();
+    for (int i = 0; i < std::ssize(sample_.inputs); ++i) {
+      if (!IsVariable(i)) continue;
+      Shape shape = sample_.inputs[i].shape();
+      const int aligned = axis + shape.rank() - first.rank();
+      if (aligned < 0 || shape[aligned] != first[axis]) continue;
+      shape[aligned] = size;
+      ALIQUOT_ASSIGN_OR_RETURN(trial.sample_.inputs[i], Repeated(sample_.inputs[i], shape));
+    }
+    return trial;
+  }
+
+  // Only two runs: unaligned with every input free to be overwritten, and with no sharing.
+  absl::StatusOr<CheckReport> RunBriefly() const {
+    ALIQUOT_ASSIGN_OR_RETURN(const Bench bench, Build({}));
+    const ModelOptions options{.threads = sample_.threads, .plan = false};
+    ALIQUOT_ASSIGN_OR_RETURN(const auto program, internal::Compile(bench.graph, options));
+    LayOut(*program, /*aligned=*/false);
+    return internal::CheckProgram(*program, options, bench.feeds);
   }
 
  private:
@@ -213,24 +248,27 @@ std::vector<Arrangement> ForwardArrangements(const Trial& trial) {
   return arrangements;
 }
 
-// The sample with no elements along an axis of its first input, and along those that match it.
-KernelSample Emptied(const Trial& trial, int axis) {
-  KernelSample sample = trial.sample();
-  const Shape first = sample.inputs[0].shape();
-  for (int i = 0; i < std::ssize(sample.inputs); ++i) {
-    if (!trial.IsVariable(i)) continue;
-    Shape shape = sample.inputs[i].shape();
-    const int aligned = axis + shape.rank() - first.rank();
-    if (aligned < 0 || shape[aligned] != first[axis]) continue;
-    shape[aligned] = 0;
-    sample.inputs[i] = *sample.inputs[i].View(0, shape);
-  }
-  return sample;
-}
-
 void RunVariation(KernelSample sample, const Arrangement& arrangement, KernelReport& report) {
   const absl::StatusOr<Trial> trial = Trial::Make(std::move(sample));
   if (trial.ok()) trial->Run({arrangement}, report).IgnoreError();
+}
+
+// Tries each tail that a loop over vectors of 8 to 64 elements may get wrong, until one shows a
+// fault. False if the op accepts no other size along this axis.
+bool RunOddSizes(const Trial& trial, int axis, KernelReport& report) {
+  bool accepted = false;
+  for (const int64_t size : {1, 7, 9, 15, 17, 31, 33, 63, 65}) {
+    const absl::StatusOr<Trial> resized = trial.Resized(axis, size);
+    if (!resized.ok()) continue;
+    const absl::StatusOr<CheckReport> check = resized->RunBriefly();
+    if (!check.ok()) continue;
+    ++report.arrangements;
+    accepted |= size > 1;  // One element may merely broadcast.
+    if (check->findings.empty()) continue;
+    report.faults.push_back(Text("with axis ", axis, " of size ", size, ": ", check->findings[0]));
+    return true;
+  }
+  return accepted;
 }
 
 }  // namespace
@@ -261,8 +299,15 @@ absl::StatusOr<KernelReport> CheckKernel(const KernelSample& sample) {
                    report);
     }
   }
-  for (int axis = 0; !inputs.empty() && axis < inputs[0].shape().rank(); ++axis) {
-    RunVariation(Emptied(trial, axis), {Text("with axis ", axis, " empty")}, report);
+  const int rank = inputs.empty() ? 0 : inputs[0].shape().rank();
+  for (int axis = 0; axis < rank; ++axis) {
+    ALIQUOT_ASSIGN_OR_RETURN(const Trial emptied, trial.Resized(axis, 0));
+    RunVariation(emptied.sample(), {Text("with axis ", axis, " empty")}, report);
+  }
+  // A fault that the sample shows would only be found again.
+  if (!report.faults.empty() || rank == 0 || !trial.IsVariable(0)) return report;
+  for (int axis = rank - 1; axis >= 0; --axis) {
+    if (RunOddSizes(trial, axis, report)) break;
   }
   return report;
 }

@@ -18,7 +18,9 @@ void* ShadowMemory::Allocate(size_t bytes, size_t alignment) {
   auto* start = static_cast<std::byte*>(upstream_.Allocate(total, alignment));
   if (start == nullptr) return nullptr;
   try {
-    Paint(fill_, start, total);
+    Paint(margin_fill_, start, margin);
+    Paint(fill_, start + margin, bytes);
+    Paint(margin_fill_, start + margin + bytes, margin);
     copies_.emplace(start, std::vector(start, start + total));
   } catch (const std::bad_alloc&) {
     upstream_.Deallocate(start, total, alignment);

@@ -14,12 +14,17 @@ namespace aliquot::internal {
 
 using Bytes = std::span<const std::byte>;
 
-// For one thread. Its blocks have margins, which are watched with them, and start out as `fill`.
+// For one thread. Its blocks have margins, which are watched with them, and hold `margin_fill`.
+// The blocks themselves start out as `fill`.
 class ShadowMemory final : public Allocator {
  public:
   // `on_damage` hears of bytes that differ from their copy, which are then restored.
-  ShadowMemory(Allocator& upstream, Fill fill, std::function<void(Bytes)> on_damage)
-      : upstream_(upstream), fill_(fill), on_damage_(std::move(on_damage)) {}
+  ShadowMemory(Allocator& upstream, Fill fill, Fill margin_fill,
+               std::function<void(Bytes)> on_damage)
+      : upstream_(upstream),
+        fill_(fill),
+        margin_fill_(margin_fill),
+        on_damage_(std::move(on_damage)) {}
 
   void* Allocate(size_t bytes, size_t alignment) override;
   void Deallocate(void* block, size_t bytes, size_t alignment) override;  // Compares it first.
@@ -40,6 +45,7 @@ class ShadowMemory final : public Allocator {
 
   Allocator& upstream_;
   const Fill fill_;
+  const Fill margin_fill_;
   const std::function<void(Bytes)> on_damage_;
   std::map<const std::byte*, std::vector<std::byte>> copies_;
 };

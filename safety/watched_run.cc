@@ -29,7 +29,8 @@ class Watcher final : public EventSink {
       : program_(program),
         options_(options),
         run_(run),
-        memory_(upstream, options.fill, [this](Bytes bytes) { Damaged(bytes); }),
+        memory_(upstream, options.fill, options.margin_fill,
+                [this](Bytes bytes) { Damaged(bytes); }),
         bytes_of_(program.graph.values.size()),
         read_only_(program.graph.values.size()) {
     run.values.resize(bytes_of_.size());
@@ -91,6 +92,14 @@ class Watcher final : public EventSink {
         break;
       default:
         break;
+    }
+  }
+
+  // A kernel that fails need not have written its outputs.
+  void ForgetLastOutputs() {
+    if (current_ == nullptr) return;
+    for (const Result& result : current_->outputs) {
+      if (result.value != kNoValue) run_.values[result.value] = {};
     }
   }
 
@@ -211,6 +220,7 @@ WatchedRun Watch(const Program& program, ModelOptions options, std::span<const T
   Watcher watcher(program, *options.allocator, watch, run);
   options.allocator = &watcher.memory();
   run.status = RunStep(program, options, feeds, watcher, run);
+  if (!run.status.ok()) watcher.ForgetLastOutputs();
   watcher.memory().CompareAll();
   return run;
 }

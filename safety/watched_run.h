@@ -13,7 +13,8 @@
 namespace aliquot::internal {
 
 struct WatchOptions {
-  Fill fill = Fill::kFresh;  // Of every range that is handed out.
+  Fill fill = Fill::kFresh;         // Of every range that is handed out.
+  Fill margin_fill = Fill::kFresh;  // Of the bytes on either side of each block.
   // Compares all memory after each node, which names the writer of any stray byte. Otherwise bytes
   // are compared only when they are read, handed out again or freed, which notices just as much in
   // linear time.

@@ -39,6 +39,7 @@ gtests = {
   )],
   'safety': [safety_dep, files(
     'safety/check_test.cc',
+    'safety/kernel_check_test.cc',
     'safety/kernels_test.cc',
     'safety/random_graph.cc',
     'safety/stress_test.cc',

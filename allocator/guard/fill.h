@@ -7,13 +7,14 @@
 
 namespace aliquot::internal {
 
-// Each repeats every two bytes, from even addresses, and is NaN in every floating-point type.
-// kFresh and kOtherFresh differ in both bytes.
+// Each repeats every two bytes, from even addresses, and all but kLarge are NaN in every
+// floating-point type. kFresh and kOtherFresh differ in both bytes.
 enum class Fill : uint16_t {
   kFresh = 0x7ffa,
   kOtherFresh = 0xfff9,
   kRedZone = 0x7ffb,
   kReleased = 0x7ffd,
+  kLarge = 0x5a5b,  // A finite number, which shows where NaN does not, as in a comparison.
 };
 
 // The byte that `fill` has at an address or offset.

@@ -29,6 +29,7 @@ enum class Hazard : uint8_t {
   kUnordered,           // The reuse is safe only in another order.
   kResultDiffers,       // A result changes with sharing, though the node does not work in place.
   kTensorFlowWiring,    // TensorFlow would run a hand-wired scope or reservation wrongly.
+  kReadsPastInput,      // A result depends on the bytes before or after an input.
 };
 
 // A name that does not change, such as "overwrites-alias".
@@ -64,7 +65,7 @@ struct CheckReport {
 // model with its sharing and with none, compares every node's outputs bit for bit, and checks that
 // each kernel wrote all of its outputs and nothing else.
 //
-// Kernels run two to four times, on copies of the feeds. No other thread may use the model
+// Kernels run two to five times, on copies of the feeds. No other thread may use the model
 // meanwhile. Fails if the feeds are wrong, memory runs out, or a kernel returns an error.
 absl::StatusOr<CheckReport> CheckSharing(const Model& model, const Feeds& feeds);
 

@@ -25,7 +25,8 @@ struct KernelReport {
 
 // Runs the kernel with each input that it offers to overwrite, and with all of them; with one
 // tensor given twice; and with empty tensors. It does each both aligned and as unaligned slices
-// among watched bytes. Every run must write all of its outputs and nothing else, take the forward
+// among watched bytes. Then it tries sizes just below and above the widths of vectors. Every run
+// must write all of its outputs and nothing else, read nothing beside its inputs, take the forward
 // that it is offered, and match the unaliased result bit for bit.
 //
 // Fails if the op refuses the sample itself. Variations of it that the op refuses are passed over.
