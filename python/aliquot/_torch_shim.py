@@ -1,4 +1,4 @@
-"""Builds, caches and loads the library that makes aliquot PyTorch's allocator."""
+"""Builds, caches and loads the libraries that are compiled against the user's own PyTorch."""
 
 from __future__ import annotations
 
@@ -16,29 +16,38 @@ from types import ModuleType
 
 from aliquot import _core
 
-_SOURCE = Path(__file__).with_name("torch_shim.cpp")
-
 
 def hook(torch: ModuleType) -> None:
     """Raises RuntimeError, with the cause, if the shim cannot be built or is not accepted."""
-    function = _load(torch).aliquot_hook_torch
+    function = load(torch, "torch_shim.cpp", ("host_table.h",), ("c10",)).aliquot_hook_torch
     function.restype = ctypes.c_bool
     if not function(ctypes.c_void_p(_core.host_table())):
         raise RuntimeError("PyTorch already has an allocator of higher priority")
 
 
 @functools.cache
-def _load(torch: ModuleType) -> ctypes.CDLL:
-    flags = _flags(torch)
+def load(
+    torch: ModuleType,
+    file: str,
+    headers: tuple[str, ...],
+    libraries: tuple[str, ...],
+    optimization: str = "-O2",
+) -> ctypes.CDLL:
+    """Builds a source of this package, which includes its `headers` and links PyTorch's `libraries`.
+
+    Raises RuntimeError, with the cause, if that fails.
+    """
+    source = Path(__file__).with_name(file)
+    flags = [optimization, *_flags(torch, libraries)]
     identity = (
         flags,
         str(torch.__version__),
         torch.version.git_version,
         os.uname().machine,
-        _SOURCE.read_bytes(),
-        _SOURCE.with_name("host_table.h").read_bytes(),
+        *(source.with_name(name).read_bytes() for name in (file, *headers)),
     )
-    name = f"torch-shim-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.so"
+    digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+    name = f"{source.stem.replace('_', '-')}-{digest}.so"
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "aliquot")
     try:
         return ctypes.CDLL(str(cache / name))
@@ -51,14 +60,14 @@ def _load(torch: ModuleType) -> ctypes.CDLL:
         workspace = tempfile.TemporaryDirectory()
     with workspace as folder:
         built = Path(folder, name)
-        _compile(flags, built)
+        _compile(source, flags, built)
         library = ctypes.CDLL(str(built))
         if built.parent.parent == cache:
             built.replace(cache / name)  # At one stroke, since other processes may be looking.
         return library
 
 
-def _flags(torch: ModuleType) -> list[str]:
+def _flags(torch: ModuleType, libraries: tuple[str, ...]) -> list[str]:
     package = Path(torch.__path__[0])
     library = (package / "lib" / "libc10.so").resolve()
     # A wheel keeps its headers inside the package; conda and distributions, in the prefix.
@@ -66,15 +75,15 @@ def _flags(torch: ModuleType) -> list[str]:
     for root in candidates:
         if (root / "include" / "c10" / "core" / "CPUAllocator.h").is_file():
             return [
-                *("-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC"),
+                *("-std=c++20", "-DNDEBUG", "-shared", "-fPIC"),
                 f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
                 *("-isystem", str(root / "include")),
-                str(library),
+                *(str(library.with_name(f"lib{name}.so")) for name in libraries),
             ]
     raise RuntimeError(f"the C++ headers of the PyTorch in {package} are not installed")
 
 
-def _compile(flags: list[str], output: Path) -> None:
+def _compile(source: Path, flags: list[str], output: Path) -> None:
     compiler = shlex.split(os.environ.get("CXX", "")) or [
         next(filter(shutil.which, ["c++", "g++", "clang++"]), "c++")
     ]
@@ -84,7 +93,7 @@ def _compile(flags: list[str], output: Path) -> None:
             "install g++ or set CXX"
         )
     result = subprocess.run(
-        [*compiler, str(_SOURCE), *flags, "-o", str(output)],
+        [*compiler, str(source), *flags, "-o", str(output)],
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
