@@ -9,6 +9,7 @@
 #include "aliquot/allocator/arena.h"
 #include "aliquot/allocator/plan/planner.h"
 #include "aliquot/bindings/aliquot.h"
+#include "aliquot/scoped/growing_scope.h"
 #include "allocator/arena/heap.h"
 #include "bindings/ort_allocator.h"
 #include "bindings/whole_scope.h"
@@ -23,6 +24,10 @@ struct aliquot_arena {
 struct aliquot_scope {
   std::shared_ptr<aliquot::Arena> arena;  // Outlives the tensors.
   aliquot::internal::WholeScope tensors;
+};
+
+struct aliquot_growing_scope {
+  aliquot::GrowingScope bytes;
 };
 
 namespace aliquot {
@@ -60,6 +65,8 @@ void* Checked(void* block) {
   if (block == nullptr) OutOfMemory();
   return block;
 }
+
+int64_t Signed(size_t bytes) { return static_cast<int64_t>(std::min<size_t>(bytes, INT64_MAX)); }
 
 constexpr char kForeign[] = "the pointer is not a live block of this arena";
 
@@ -137,7 +144,7 @@ aliquot_scope* aliquot_scope_create(aliquot_arena* arena, const size_t* field_by
   Run([&]() -> absl::Status {
     std::vector<Shape> shapes(count);
     for (size_t i = 0; i < count; ++i) {
-      shapes[i] = {static_cast<int64_t>(std::min<size_t>(field_bytes[i], INT64_MAX))};
+      shapes[i] = {Signed(field_bytes[i])};
     }
     ALIQUOT_ASSIGN_OR_RETURN(
         internal::WholeScope tensors,
@@ -161,6 +168,46 @@ void* aliquot_scope_joined(aliquot_scope* scope, size_t* bytes) {
   if (scope == nullptr) return Refuse("the scope is null");
   if (bytes != nullptr) *bytes = scope->tensors.joined.bytes();
   return scope->tensors.joined.raw();
+}
+
+aliquot_growing_scope* aliquot_growing_scope_create() {
+  aliquot_growing_scope* scope = nullptr;
+  Run([&]() -> absl::Status {
+    ALIQUOT_ASSIGN_OR_RETURN(GrowingScope bytes, GrowingScope::Create(DType::kUint8, {}));
+    scope = new aliquot_growing_scope{std::move(bytes)};
+    return absl::OkStatus();
+  });
+  return scope;
+}
+
+aliquot_growing_scope* aliquot_growing_scope_clone(const aliquot_growing_scope* scope) {
+  if (scope == nullptr) return Refuse("the scope is null");
+  return static_cast<aliquot_growing_scope*>(
+      Checked(new (std::nothrow) aliquot_growing_scope(*scope)));
+}
+
+void aliquot_growing_scope_destroy(aliquot_growing_scope* scope) { delete scope; }
+
+void* aliquot_growing_scope_extend(aliquot_growing_scope* scope, size_t bytes) {
+  if (scope == nullptr) return Refuse("the scope is null");
+  void* first = nullptr;
+  Run([&]() -> absl::Status {
+    ALIQUOT_ASSIGN_OR_RETURN(Tensor tail, scope->bytes.Extend(Signed(bytes)));
+    first = tail.raw();
+    return absl::OkStatus();
+  });
+  return first;
+}
+
+aliquot_status aliquot_growing_scope_keep(aliquot_growing_scope* scope, size_t begin, size_t end) {
+  if (scope == nullptr) return Fail(ALIQUOT_INVALID_ARGUMENT, "the scope is null");
+  return Run([&] { return scope->bytes.Keep(Signed(begin), Signed(end)); });
+}
+
+const void* aliquot_growing_scope_joined(const aliquot_growing_scope* scope, size_t* bytes) {
+  if (scope == nullptr) return Refuse("the scope is null");
+  if (bytes != nullptr) *bytes = scope->bytes.joined().bytes();
+  return scope->bytes.joined().raw();
 }
 
 aliquot_status aliquot_plan(const aliquot_buffer* buffers, size_t count, double time_limit,

@@ -1,5 +1,6 @@
 core_sources += files(
   'dtype.cc',
+  'growing_scope.cc',
   'red_zones.cc',
   'scoped_allocator.cc',
   'shape.cc',

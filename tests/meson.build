@@ -16,6 +16,7 @@ gtests = {
     'allocator/trace/recorder_test.cc',
   )],
   'scoped': [core_dep, files(
+    'scoped/growing_scope_test.cc',
     'scoped/scoped_allocator_test.cc',
     'scoped/tensor_test.cc',
   )],

@@ -57,4 +57,29 @@ TEST(CApi, PlansAreMadeAndValidated) {
   EXPECT_EQ(aliquot_validate_plan(buffers, 3, offsets, &height), ALIQUOT_OK);
 }
 
+TEST(CApi, AGrowingScopeAndItsCloneGoTheirOwnWays) {
+  const auto append = [](aliquot_growing_scope* scope, std::string_view text) {
+    text.copy(static_cast<char*>(aliquot_growing_scope_extend(scope, text.size())), text.size());
+  };
+  const auto text_of = [](const aliquot_growing_scope* scope) {
+    size_t bytes = 0;
+    const void* first = aliquot_growing_scope_joined(scope, &bytes);
+    return std::string_view(static_cast<const char*>(first), bytes);
+  };
+  aliquot_growing_scope* scope = aliquot_growing_scope_create();
+  append(scope, "pre");
+  aliquot_growing_scope* clone = aliquot_growing_scope_clone(scope);
+  append(scope, "fix");
+  EXPECT_EQ(aliquot_growing_scope_joined(scope, nullptr),
+            aliquot_growing_scope_joined(clone, nullptr));
+  append(clone, "face");
+  EXPECT_EQ(aliquot_growing_scope_keep(scope, 1, 7), ALIQUOT_INVALID_ARGUMENT);
+  EXPECT_EQ(aliquot_growing_scope_extend(scope, SIZE_MAX), nullptr);
+  EXPECT_EQ(aliquot_growing_scope_keep(scope, 1, 4), ALIQUOT_OK);
+  EXPECT_EQ(text_of(scope), "ref");
+  aliquot_growing_scope_destroy(scope);
+  EXPECT_EQ(text_of(clone), "preface");
+  aliquot_growing_scope_destroy(clone);
+}
+
 }  // namespace

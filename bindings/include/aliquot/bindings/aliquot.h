@@ -87,6 +87,33 @@ void* aliquot_scope_field(aliquot_scope* scope, size_t index);
 // All the fields as one range, with no copy. Its size goes to `bytes` unless that is null.
 void* aliquot_scope_joined(aliquot_scope* scope, size_t* bytes);
 
+// Scopes that grow
+
+// Bytes to which more are added in place. It reserves addresses, and takes memory only as they are
+// written. One thread at a time may use a handle, and others its clones.
+typedef struct aliquot_growing_scope aliquot_growing_scope;
+
+// An empty scope, or null.
+aliquot_growing_scope* aliquot_growing_scope_create(void);
+
+// Another handle on the same bytes, or null. Whatever is later done to either leaves the other as
+// it is, so a clone also serves as a view that stays valid. Of two that go on from one point, the
+// second copies the bytes then.
+aliquot_growing_scope* aliquot_growing_scope_clone(const aliquot_growing_scope* scope);
+
+// Ignores null.
+void aliquot_growing_scope_destroy(aliquot_growing_scope* scope);
+
+// Adds uninitialised bytes and returns the first, or returns null and keeps what it has. Pointers
+// from earlier calls on this handle become invalid, since it moves if it cannot grow in place.
+void* aliquot_growing_scope_extend(aliquot_growing_scope* scope, size_t bytes);
+
+// Keeps the bytes [begin, end), and gives back the pages of the others once no clone has them.
+aliquot_status aliquot_growing_scope_keep(aliquot_growing_scope* scope, size_t begin, size_t end);
+
+// All the bytes as one range, with no copy. Its size goes to `bytes` unless that is null.
+const void* aliquot_growing_scope_joined(const aliquot_growing_scope* scope, size_t* bytes);
+
 // Plans
 
 // `size` bytes that are live during [lower, upper). An alignment of 0 means 1.
