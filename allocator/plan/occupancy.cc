@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t kEndless = std::numeric_limits<int64_t>::max();
 
-constexpr size_t kMaxRanges = 512;  // In one list.
+constexpr size_t kMaxIntervals = 512;  // In one list.
 
 // The work allowed for a pass, and in addition for each piece.
 constexpr int64_t kPassAllowance = 300'000'000;
@@ -89,13 +89,13 @@ void Occupancy::OpenList(const Piece& piece) {
     count += other.last > piece.first;
   }
   listed_.resize(count);
-  std::ranges::sort(listed_, {}, &Range::low);
+  std::ranges::sort(listed_, {}, &Interval::low);
   work_ += std::ssize(near) + 12 * std::ssize(listed_);
   if (count == 0) return;
-  Range* last = listed_.data();
-  for (const Range range : listed_) {
-    if (range.low > last->high) *++last = range;
-    last->high = std::max(last->high, range.high);
+  Interval* last = listed_.data();
+  for (const Interval interval : listed_) {
+    if (interval.low > last->high) *++last = interval;
+    last->high = std::max(last->high, interval.high);
   }
   cursors_.push_back({listed_.data(), last + 1});
 }
@@ -104,57 +104,68 @@ void Occupancy::Clear() {
   for (Node& node : nodes_) {
     node.throughout.clear();
     node.sometime.clear();
+    node.overstates = false;
   }
   std::ranges::fill(list_, Piece{});
   next_ = starts_;
   allowance_ = work_ + kPassAllowance;
 }
 
-bool Occupancy::Merge(Ranges& ranges, Range range) {
-  const auto from = std::ranges::lower_bound(ranges, range.low, {}, &Range::high);
+bool Occupancy::Merge(Intervals& intervals, Interval interval) {
+  const auto from = std::ranges::lower_bound(intervals, interval.low, {}, &Interval::high);
   work_ += 20;
-  if (from != ranges.end() && from->low <= range.low && range.high <= from->high) return false;
+  if (from != intervals.end() && from->low <= interval.low && interval.high <= from->high)
+    return false;
   auto to = from;
-  while (to != ranges.end() && to->low <= range.high) ++to;
-  work_ += 10 + (ranges.end() - to) / 8;
+  while (to != intervals.end() && to->low <= interval.high) ++to;
+  work_ += 10 + (intervals.end() - to) / 8;
   if (from == to) {
-    const auto place = from - ranges.begin();
-    if (ranges.empty()) ranges.reserve(4);
-    ranges.insert(ranges.begin() + place, range);
-    if (ranges.size() > kMaxRanges) CloseSmallHoles(ranges);
+    const auto place = from - intervals.begin();
+    if (intervals.empty()) intervals.reserve(4);
+    intervals.insert(intervals.begin() + place, interval);
   } else {
-    *from = {std::min(range.low, from->low), std::max(range.high, to[-1].high)};
-    ranges.erase(from + 1, to);
+    *from = {std::min(interval.low, from->low), std::max(interval.high, to[-1].high)};
+    intervals.erase(from + 1, to);
   }
   return true;
 }
 
-void Occupancy::CloseSmallHoles(Ranges& ranges) {
+bool Occupancy::CloseSmallHoles(Intervals& intervals) {
+  if (intervals.size() <= kMaxIntervals) return false;
   std::vector<int64_t> holes;
-  for (size_t i = 1; i < ranges.size(); ++i) holes.push_back(ranges[i].low - ranges[i - 1].high);
+  for (size_t i = 1; i < intervals.size(); ++i)
+    holes.push_back(intervals[i].low - intervals[i - 1].high);
   const auto median = holes.begin() + std::ssize(holes) / 2;
   std::nth_element(holes.begin(), median, holes.end());
   size_t kept = 0;
-  for (size_t i = 1; i < ranges.size(); ++i) {
-    if (ranges[i].low - ranges[kept].high > *median) ranges[++kept].low = ranges[i].low;
-    ranges[kept].high = ranges[i].high;
+  for (size_t i = 1; i < intervals.size(); ++i) {
+    if (intervals[i].low - intervals[kept].high > *median) intervals[++kept].low = intervals[i].low;
+    intervals[kept].high = intervals[i].high;
   }
-  work_ += 10 * std::ssize(ranges);
-  ranges.resize(kept + 1);
+  work_ += 10 * std::ssize(intervals);
+  intervals.resize(kept + 1);
+  return true;
+}
+
+bool Occupancy::Mark(Node& node, Interval interval) {
+  const bool is_new = Merge(node.sometime, interval);
+  node.overstates |= CloseSmallHoles(node.sometime);
+  return is_new || node.overstates;
 }
 
 void Occupancy::Take(const Item& item, int64_t offset) {
   for (const Piece& piece : item.pieces) {
     // Padding counts as taken, so that aligned neighbours merge.
-    const Range range = {offset + piece.low, RoundUp(offset + piece.high, grain_)};
+    const Interval interval = {offset + piece.low, RoundUp(offset + piece.high, grain_)};
     allowance_ += kPieceAllowance;
     if (piece.last - piece.first <= longest_listed_) {
-      list_[next_[piece.first]++] = {piece.first, piece.last, range.low, range.high};
+      list_[next_[piece.first]++] = {piece.first, piece.last, interval.low, interval.high};
       continue;
     }
-    const auto mark = [&](size_t node) { return Merge(nodes_[node].sometime, range); };
+    const auto mark = [&](size_t node) { return Mark(nodes_[node], interval); };
     const auto cover = [&](size_t node) {
-      if (node < leaves_) Merge(nodes_[node].throughout, range);
+      Intervals& throughout = nodes_[node].throughout;
+      if (node < leaves_ && Merge(throughout, interval)) CloseSmallHoles(throughout);
       mark(node);
     };
     VisitNodes(leaves_, levels_, piece, cover, mark);
@@ -165,9 +176,10 @@ void Occupancy::Open(const Piece& piece) {
   cursors_.clear();
   if (longest_listed_ > 0) OpenList(piece);
   if (nodes_.empty()) return;
-  const auto add = [&](const Ranges& ranges) {
+  const auto add = [&](const Intervals& intervals) {
     work_ += 5;
-    if (!ranges.empty()) cursors_.push_back({ranges.data(), ranges.data() + ranges.size()});
+    if (!intervals.empty())
+      cursors_.push_back({intervals.data(), intervals.data() + intervals.size()});
     return true;
   };
   VisitNodes(
@@ -176,7 +188,7 @@ void Occupancy::Open(const Piece& piece) {
 }
 
 // The lowest offset from `offset` on at which the open piece is free. Leaves each cursor at its
-// first range above the piece.
+// first interval above the piece.
 int64_t Occupancy::SkipTaken(const Item& item, const Piece& piece, int64_t offset) {
   for (int64_t before = -1; before != offset;) {
     before = offset;
@@ -187,7 +199,7 @@ int64_t Occupancy::SkipTaken(const Item& item, const Piece& piece, int64_t offse
         if (next->high > offset + piece.low) offset = item.AlignUp(next->high - piece.low);
         ++next;
         if (next != end && next->high <= offset + piece.low) {
-          next = std::ranges::upper_bound(next, end, offset + piece.low, {}, &Range::high);
+          next = std::ranges::upper_bound(next, end, offset + piece.low, {}, &Interval::high);
         }
       }
     }

@@ -32,26 +32,31 @@ class Occupancy {
   int64_t TakeWork();
 
  private:
-  struct Range {
+  struct Interval {
     int64_t low, high;
   };
-  using Ranges = std::vector<Range>;  // Ascending, and none touches another.
+  using Intervals = std::vector<Interval>;  // Ascending, and none touches another.
   struct Node {
-    Ranges throughout;  // Of the pieces that span this node but not its parent.
-    Ranges sometime;    // Of those, and of the pieces in all nodes below.
+    Intervals throughout;  // Of the pieces that span this node but not its parent.
+    Intervals sometime;    // Of those, and of the pieces in all nodes below.
+    // Whether `sometime` has given up holes, and so covers bytes that the nodes above may not.
+    bool overstates = false;
   };
   struct Cursor {
-    const Range* next;
-    const Range* end;
+    const Interval* next;
+    const Interval* end;
   };
 
   void PrepareList(const Problem& problem);
   std::span<const Piece> ListedNear(const Piece& piece) const;
   void OpenList(const Piece& piece);
 
-  // Returns whether any of the range is new.
-  bool Merge(Ranges& ranges, Range range);
-  void CloseSmallHoles(Ranges& ranges);
+  // Returns whether any of the interval is new.
+  bool Merge(Intervals& intervals, Interval interval);
+  // Returns whether there were so many that it did.
+  bool CloseSmallHoles(Intervals& intervals);
+  // Returns whether the nodes above may still lack some of the interval.
+  bool Mark(Node& node, Interval interval);
   void Open(const Piece& piece);
   int64_t OnTop(const Item& item);
   int64_t SkipTaken(const Item& item, const Piece& piece, int64_t offset);
@@ -63,7 +68,7 @@ class Occupancy {
   int longest_listed_ = 0;
   std::vector<Piece> list_;            // By first section, with empty places for those to come.
   std::vector<size_t> starts_, next_;  // Each section's first place in it, and first empty one.
-  Ranges listed_;                      // What it takes during the open piece.
+  Intervals listed_;                   // What it takes during the open piece.
   std::vector<Cursor> cursors_;        // Over all that is taken during the open piece.
   int64_t work_ = 0;
   int64_t allowance_ = 0;  // What `work_` may come to.

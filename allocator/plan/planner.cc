@@ -149,6 +149,9 @@ absl::StatusOr<Plan> PlanArena(const std::vector<PlanBuffer>& buffers, const Pla
     plan.offsets.push_back(offsets[problem.members[i].item] + problem.members[i].offset);
     plan.height = std::max(plan.height, plan.offsets[i] + buffers[i].size);
   }
+  if (const absl::Status fault = ValidatePlan(buffers, plan.offsets).status(); !fault.ok()) {
+    return absl::InternalError(Text("internal error: the plan is wrong: ", fault.message()));
+  }
   plan.outcome = internal::Outcome(plan.height, problem.bound, options.capacity);
   return plan;
 }

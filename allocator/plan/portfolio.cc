@@ -63,7 +63,7 @@ class CoarseSearch : public Solver {
       known.Offer(problem_, trial_->Refine(search_->offsets()));
       search_.reset();
     } else {
-      SplitGuilty();
+      SplitMostActive();
     }
     return work;
   }
@@ -85,18 +85,18 @@ class CoarseSearch : public Solver {
     return work;
   }
 
-  void SplitGuilty() {
-    std::vector<std::pair<double, int>> guilty;
+  void SplitMostActive() {
+    std::vector<std::pair<double, int>> active;
     for (int block = 0; block < trial_->size(); ++block) {
-      const double guilt = search_->Guilt(block);
-      if (guilt > 0 && trial_->IsGlued(block)) guilty.emplace_back(-guilt, block);
+      const double activity = search_->Activity(block);
+      if (activity > 0 && trial_->IsGlued(block)) active.emplace_back(-activity, block);
     }
     search_.reset();
-    if (guilty.empty() || ++tries_ == kTriesPerRound) return trial_.reset();
-    std::sort(guilty.begin(), guilty.end());
-    guilty.resize(std::min<size_t>(guilty.size(), trial_->size() / 10 + 1));
-    std::vector<int> blocks(guilty.size());
-    std::ranges::transform(guilty, blocks.begin(), &std::pair<double, int>::second);
+    if (active.empty() || ++tries_ == kTriesPerRound) return trial_.reset();
+    std::sort(active.begin(), active.end());
+    active.resize(std::min<size_t>(active.size(), trial_->size() / 10 + 1));
+    std::vector<int> blocks(active.size());
+    std::ranges::transform(active, blocks.begin(), &std::pair<double, int>::second);
     trial_->Split(blocks);
   }
 

@@ -12,9 +12,9 @@ namespace {
 constexpr int64_t kFar = int64_t{3} << 61;  // Above every offset, and safe to add a size to.
 constexpr int64_t kDeadEndsPerRestart = 100;
 constexpr size_t kMaxNogoods = 2000;
-constexpr double kFade = 0.95;      // Of heat and guilt, with each dead end.
-constexpr double kBaseHeat = 0.01;  // Of every section, in dead ends.
-constexpr double kLevelBonus = 10;  // Outweighs any usual difference in priority.
+constexpr double kFade = 0.95;          // Of every activity, with each dead end.
+constexpr double kBaseActivity = 0.01;  // Of every section, in dead ends.
+constexpr double kLevelBonus = 10;      // Outweighs any usual difference in priority.
 
 // 1, 1, 2, 1, 1, 2, 4, ...: the lengths of runs that waste least when nothing is known.
 int64_t Luby(uint64_t run) {
@@ -55,11 +55,11 @@ Search::Search(const Problem& problem, int64_t capacity, uint64_t seed)
       outlines_(items_.size()),
       lowest_(items_.size()),
       open_(items_.size()),
-      blame_(items_.size()),
+      conflict_(items_.size()),
       watches_(items_.size()),
       random_(seed),
       priority_(items_.size()),
-      guilt_(items_.size()),
+      activity_(items_.size()),
       work_(SetupCost(problem)) {
   std::vector<Piece> hull;
   for (int i = 0; i < std::ssize(items_); ++i) {
@@ -86,7 +86,8 @@ Search::Search(const Problem& problem, int64_t capacity, uint64_t seed)
   for (int i = 0; i < std::ssize(items_); ++i) AddNeighbours(i);
 }
 
-// Those that come after it.
+// Those that come after it. Two rectangles keep one distance in every section that they share, so
+// one section tells it.
 void Search::AddNeighbours(int item) {
   const Item& a = items_[item];
   for (int other = item + 1; other < std::ssize(items_) && items_[other].first < a.last; ++other) {
@@ -107,10 +108,13 @@ void Search::AddNeighbours(int item) {
   }
 }
 
+// An early mistake can cost a backtracking search any time at all, so it starts over now and then
+// in another order. The nogoods and activities stay, and steer the next run to the hard spot.
 void Search::Restart() {
   while (!placements_.empty()) Unplace();
   next_restart_ = dead_ends_ + kDeadEndsPerRestart * Luby(++restarts_);
-  // Long items go first, and in some runs large ones.
+  // Long items go first, since they need a level floor and that gets rarer; in some runs, large
+  // ones.
   const double weight = random_.Fraction() < 0.5 ? 0.01 : random_.Fraction();
   for (size_t i = 0; i < items_.size(); ++i) {
     priority_[i] = std::log1p(items_[i].last - items_[i].first) +
@@ -119,7 +123,8 @@ void Search::Restart() {
   work_ += 60 * std::ssize(items_);
 }
 
-// Drops the older half of the nogoods.
+// Drops the older half of the nogoods: each costs time in every check, and speaks of a part of the
+// search that has probably been left behind.
 void Search::Forget() {
   nogoods_.erase(nogoods_.begin(), nogoods_.begin() + std::ssize(nogoods_) / 2);
   const size_t dropped = kMaxNogoods / 2;
@@ -147,8 +152,10 @@ void Search::UpdateFloors() {
   stale_last_ = 0;
 }
 
-// An item for the section that has the fewest choices for its heat, among those in a valley: a run
-// of equal floors between higher ones. Returns -1 if all that take bytes are placed.
+// An item for the section that has the fewest choices for its activity, so that a branch that must
+// fail does so early. Only a valley is built on, a run of equal floors between higher ones:
+// elsewhere an item might still have to go beneath the new one. Returns -1 if all that take bytes
+// are placed.
 int Search::Choose() {
   UpdateFloors();
   const int count = static_cast<int>(sections_.size());
@@ -162,7 +169,7 @@ int Search::Choose() {
       continue;
     }
     for (int s = first; s < last; ++s) {
-      const double urgency = (sections_[s].heat + kBaseHeat * bump_) / sections_[s].choices;
+      const double urgency = (sections_[s].activity + kBaseActivity * bump_) / sections_[s].choices;
       if (urgency <= best_urgency) continue;
       best = s;
       best_first = first;
@@ -217,19 +224,21 @@ void Search::SetOpen(int item, int64_t offset) {
   stale_last_ = std::max(stale_last_, items_[item].last);
 }
 
-void Search::Raise(int item, int64_t offset, int reason) {
-  changes_.push_back({item, reason, lowest_[item], offset});
+void Search::Raise(int item, int64_t offset, int antecedent) {
+  trail_.push_back({item, antecedent, lowest_[item], offset});
   SetOpen(item, lowest_[item] = items_[item].AlignUp(offset));
   work_ += 30;
 }
 
+// Counts the item's layers against the slack of their sections, or with -1 gives them back.
 void Search::Reserve(int item, int sign) {
   int section = items_[item].first;
   for (const Layer& layer : outlines_[item]) sections_[section++].slack -= sign * layer.size;
 }
 
+// The search's one kind of decision: every unplaced neighbour goes above this item.
 void Search::Place(int item) {
-  placements_.push_back({item, changes_.size(), reasons_.size()});
+  placements_.push_back({item, trail_.size(), antecedents_.size()});
   SetOpen(item, kFar);
   Reserve(item, -1);
   for (const Neighbour& other : neighbours_[item]) {
@@ -242,25 +251,26 @@ void Search::Place(int item) {
 void Search::Unplace() {
   const Placement placement = placements_.back();
   placements_.pop_back();
-  for (; changes_.size() > placement.changes; changes_.pop_back()) {
-    SetOpen(changes_.back().item, lowest_[changes_.back().item] = changes_.back().before);
+  for (; trail_.size() > placement.changes; trail_.pop_back()) {
+    SetOpen(trail_.back().item, lowest_[trail_.back().item] = trail_.back().before);
   }
-  checked_ = changes_.size();
-  reasons_.resize(placement.reasons);
+  checked_ = trail_.size();
+  antecedents_.resize(placement.antecedents);
   SetOpen(placement.item, lowest_[placement.item]);
   Reserve(placement.item, 1);
 }
 
-// Whether the latest changes leave a way on. If not, the blame says why.
+// Whether the latest changes leave a way on. If not, the conflict says why. The cheapest test comes
+// first, and only what the changes touched is tested again.
 bool Search::Check() {
   int first = static_cast<int>(sections_.size()), last = 0;
   int64_t top = 0;
-  for (size_t c = checked_; c < changes_.size(); ++c) {
-    const int index = changes_[c].item;
+  for (size_t c = checked_; c < trail_.size(); ++c) {
+    const int index = trail_[c].item;
     const Item& item = items_[index];
     const int64_t ceiling = std::min(capacity_ - item.size, item.pin.value_or(kFar));
     if (lowest_[index] > ceiling) {
-      Blame(index, ceiling + 1);
+      AddToConflict(index, ceiling + 1);
       return false;
     }
     first = std::min(first, item.first);
@@ -270,14 +280,17 @@ bool Search::Check() {
   for (int s = first; s < last; ++s) {
     if (sections_[s].slack < top && !CheckSection(sections_[s], top)) return false;
   }
-  for (; checked_ < changes_.size(); ++checked_) {
-    if (!CheckNogoods(changes_[checked_].item)) return false;
+  for (; checked_ < trail_.size(); ++checked_) {
+    if (!CheckNogoods(trail_[checked_].item)) return false;
   }
   return true;
 }
 
-// Stacks the unplaced layers on the slack, each as soon as the stack reaches its lowest offset. If
-// that gets stuck, the rest do not fit. Nothing has changed from `top` up.
+// One section alone is a machine whose jobs have release dates, for which any greedy order is
+// exact. All the waste that it can afford, its slack, is put at the bottom, and each unplaced layer
+// is stacked as soon as the stack reaches its lowest offset. If that gets stuck, the rest do not
+// fit, and would not if they were only just above the stack: the weakest such bounds make the
+// conflict that rules out most. Nothing has changed from `top` up, so the last check holds there.
 bool Search::CheckSection(Section& section, int64_t top) {
   std::vector<Layer>& layers = section.layers;
   int64_t level = section.slack;
@@ -297,12 +310,14 @@ bool Search::CheckSection(Section& section, int64_t top) {
   }
   if (level == room_) return true;
   for (size_t k = stacked; k < layers.size(); ++k) {
-    if (open_[layers[k].item] != kFar) Blame(layers[k].item, level + 1 - layers[k].low);
+    if (open_[layers[k].item] != kFar) AddToConflict(layers[k].item, level + 1 - layers[k].low);
   }
-  section.heat += bump_;
+  section.activity += bump_;
   return false;
 }
 
+// A nogood cannot hold while one of its bounds does not, so only that one is watched. Backtracking
+// only lowers bounds, and so needs no change to the watches.
 bool Search::CheckNogoods(int item) {
   std::vector<Watch>& watches = watches_[item];
   work_ += std::ssize(watches);
@@ -313,7 +328,7 @@ bool Search::CheckNogoods(int item) {
         nogood, [&](const Bound& bound) { return lowest_[bound.item] < bound.offset; });
     work_ += 30 + 2 * (unmet - nogood.begin());
     if (unmet == nogood.end()) {
-      for (const Bound& bound : nogood) Blame(bound.item, bound.offset);
+      for (const Bound& bound : nogood) AddToConflict(bound.item, bound.offset);
       return false;
     }
     watches_[unmet->item].push_back({unmet->offset, watches[k].nogood});
@@ -323,83 +338,88 @@ bool Search::CheckNogoods(int item) {
   return true;
 }
 
-void Search::Blame(int item, int64_t offset) {
+// Of two bounds on one item, the higher implies the other.
+void Search::AddToConflict(int item, int64_t offset) {
   work_ += 4;
-  if (offset <= blame_[item]) return;
-  if (blame_[item] == 0) blamed_.push_back(item);
-  blame_[item] = offset;
+  if (offset <= conflict_[item]) return;
+  if (conflict_[item] == 0) in_conflict_.push_back(item);
+  conflict_[item] = offset;
 }
 
-// Restates the blame in terms of what held directly after the placement, and returns whether the
-// placement itself has a part in it.
-bool Search::TraceBlame(const Placement& placement) {
-  bool guilty = false;
-  for (size_t c = changes_.size(); c-- > placement.changes;) {
-    const Change& change = changes_[c];
-    if (blame_[change.item] <= change.before) continue;
-    const int64_t needed = std::min(blame_[change.item], change.asked);
-    if (change.reason == kPushed) {
-      blame_[change.item] = needed;
-      guilty = true;
+// Restates the conflict in terms of what held directly after the placement, by putting each later
+// bound's antecedent in its place. Returns whether the placement itself has a part in it.
+bool Search::ResolveConflict(const Placement& placement) {
+  bool involved = false;
+  for (size_t c = trail_.size(); c-- > placement.changes;) {
+    const Change& change = trail_[c];
+    if (conflict_[change.item] <= change.before) continue;
+    const int64_t needed = std::min(conflict_[change.item], change.asked);
+    if (change.antecedent == kPushed) {
+      conflict_[change.item] = needed;
+      involved = true;
       continue;
     }
-    blame_[change.item] = 0;
-    const Reason& reason = reasons_[change.reason];
-    for (const Bound& bound : reason.context) Blame(bound.item, bound.offset);
-    for (const Neighbour& support : reason.supports) Blame(support.item, needed - support.below);
+    conflict_[change.item] = 0;
+    const Antecedent& antecedent = antecedents_[change.antecedent];
+    for (const Bound& bound : antecedent.context) AddToConflict(bound.item, bound.offset);
+    for (const Neighbour& support : antecedent.supports)
+      AddToConflict(support.item, needed - support.below);
   }
-  return guilty;
+  return involved;
 }
 
-// The item was just taken out, and the blame no longer holds for some that it had pushed up. One of
-// them must lie beneath it.
+// The item was just taken out, and the conflict no longer holds for some that it had pushed up. If
+// they all went above it, the conflict would come back, so one of them must lie beneath it. Which
+// is not known, so the item rises by the least that any would need. That is the decision's other
+// branch, and since a bound has risen, the search makes progress.
 void Search::Refute(int item) {
-  Reason& reason = reasons_.emplace_back();
+  Antecedent& antecedent = antecedents_.emplace_back();
   Bound own = {item, 0};
   Bound watched = {};
   int64_t offset = capacity_;
   for (const Neighbour& other : neighbours_[item]) {
-    if (blame_[other.item] <= lowest_[other.item]) continue;
-    watched = {other.item, blame_[other.item]};
+    if (conflict_[other.item] <= lowest_[other.item]) continue;
+    watched = {other.item, conflict_[other.item]};
     own.offset = std::max(own.offset, watched.offset - other.above);
     const int64_t rest = lowest_[other.item] + other.below;
     if (rest <= lowest_[item]) continue;  // Only where items are beneath one another in a circle.
-    reason.supports.push_back(other);
+    antecedent.supports.push_back(other);
     offset = std::min(offset, rest);
   }
 
   if (nogoods_.size() == kMaxNogoods) Forget();
   watches_[watched.item].push_back({watched.offset, nogoods_.size()});
   std::vector<Bound>& nogood = nogoods_.emplace_back();
-  nogood.reserve(blamed_.size());
-  reason.context.reserve(blamed_.size() + 1);
-  for (const int other : blamed_) {
-    const Bound bound = {other, std::exchange(blame_[other], 0)};
+  nogood.reserve(in_conflict_.size());
+  antecedent.context.reserve(in_conflict_.size() + 1);
+  for (const int other : in_conflict_) {
+    const Bound bound = {other, std::exchange(conflict_[other], 0)};
     if (bound.offset == 0) continue;
     nogood.push_back(bound);
-    guilt_[other] += bump_;
-    if (bound.offset <= lowest_[other]) reason.context.push_back(bound);
+    activity_[other] += bump_;
+    if (bound.offset <= lowest_[other]) antecedent.context.push_back(bound);
   }
-  reason.context.push_back(own);
-  work_ += 400 + 12 * std::ssize(blamed_) + 2 * std::ssize(neighbours_[item]);
-  blamed_.clear();
-  Raise(item, offset, static_cast<int>(reasons_.size()) - 1);
+  antecedent.context.push_back(own);
+  work_ += 400 + 12 * std::ssize(in_conflict_) + 2 * std::ssize(neighbours_[item]);
+  in_conflict_.clear();
+  Raise(item, offset, static_cast<int>(antecedents_.size()) - 1);
 }
 
-// Undoes placements up to the latest guilty one, and returns false if there is none.
-bool Search::Backtrack() {
+// Undoes placements up to the latest that has a part in the conflict, and returns false if there is
+// none. Trying other choices for those in between would only meet the same conflict.
+bool Search::Backjump() {
   ++dead_ends_;
-  bump_ /= kFade;
+  bump_ /= kFade;  // The same as fading every activity, but in constant time.
   if (bump_ > 1e100) {
-    for (Section& section : sections_) section.heat /= bump_;
-    for (double& guilt : guilt_) guilt /= bump_;
+    for (Section& section : sections_) section.activity /= bump_;
+    for (double& activity : activity_) activity /= bump_;
     bump_ = 1;
   }
   while (!placements_.empty()) {
     const Placement placement = placements_.back();
-    const bool guilty = TraceBlame(placement);
+    const bool involved = ResolveConflict(placement);
     Unplace();
-    if (guilty) {
+    if (involved) {
       Refute(placement.item);
       return true;
     }
@@ -410,7 +430,7 @@ bool Search::Backtrack() {
 Search::Result Search::Run(int64_t work) {
   for (const int64_t end = work_ + work; work_ < end;) {
     if (!Check()) {
-      if (!Backtrack()) return Result::kExhausted;
+      if (!Backjump()) return Result::kExhausted;
       continue;
     }
     if (dead_ends_ >= next_restart_) Restart();

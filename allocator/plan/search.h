@@ -5,6 +5,19 @@
 // section whose items no longer fit above their lowest offsets. That is traced back to the latest
 // placement that had a part in it, and to the few items whose raising mattered. One of those has to
 // go underneath, so the placed item is taken out and raised in turn.
+//
+// That is conflict-driven clause learning, as in SAT solvers, over bounds of the form "this item's
+// offset is at least x", and the words here are that field's:
+//
+//   trail       Every raise of a bound, in order, so that it can be undone and explained.
+//   antecedent  Why a bound was raised, where no placement pushed it.
+//   conflict    Bounds that cannot all hold. Each dead end yields one.
+//   nogood      A conflict that is kept, so that the search never comes there again.
+//   activity    A fading count of the conflicts that an item or a section was in.
+//
+// Bounds, and not offsets, because an offset has millions of values that fail for one antecedent,
+// and a conflict among bounds rules out all of them at once. Trying only an item's lowest offset
+// loses nothing: in any plan every item can sink until it rests on the floor or on another.
 #pragma once
 
 #include <cstdint>
@@ -36,7 +49,7 @@ class Search {
   // The plan, once found.
   const Offsets& offsets() const { return lowest_; }
   // How much part the item had in recent dead ends.
-  double Guilt(int item) const { return guilt_[item]; }
+  double Activity(int item) const { return activity_[item]; }
 
  private:
   // "The item's offset is at least this."
@@ -60,21 +73,21 @@ class Search {
     int64_t slack = 0;  // The capacity, less the unplaced layers.
     int64_t floor = 0;  // The lowest that an unplaced layer can go,
     int choices = 0;    // and how many can.
-    double heat = 0;    // Recent dead ends.
+    double activity = 0;
   };
   // While `context` holds, an item is above one of `supports`.
-  struct Reason {
+  struct Antecedent {
     std::vector<Bound> context;
     std::vector<Neighbour> supports;
   };
   struct Change {
     int item;
-    int reason;  // Or kPushed.
-    int64_t before, asked;
+    int antecedent;         // An index, or kPushed by a placement.
+    int64_t before, asked;  // Alignment may have taken it past what was asked.
   };
   struct Placement {
     int item;
-    size_t changes, reasons;  // How many there were before it.
+    size_t changes, antecedents;  // How many there were before it.
   };
   struct Watch {
     int64_t offset;
@@ -92,7 +105,7 @@ class Search {
   int LowestBeneath(int item) const;
 
   void SetOpen(int item, int64_t offset);
-  void Raise(int item, int64_t offset, int reason);
+  void Raise(int item, int64_t offset, int antecedent);
   void Reserve(int item, int sign);
   void Place(int item);
   void Unplace();
@@ -101,10 +114,10 @@ class Search {
   bool CheckSection(Section& section, int64_t top);
   bool CheckNogoods(int item);
 
-  void Blame(int item, int64_t offset);
-  bool TraceBlame(const Placement& placement);
+  void AddToConflict(int item, int64_t offset);
+  bool ResolveConflict(const Placement& placement);
   void Refute(int item);
-  bool Backtrack();
+  bool Backjump();
 
   const std::vector<Item>& items_;
   const int64_t capacity_;
@@ -117,19 +130,19 @@ class Search {
   Offsets lowest_;
   Offsets open_;                          // The same, but far away for placed items.
   int stale_first_ = 0, stale_last_ = 0;  // The sections whose floors need updating.
-  std::vector<Change> changes_;           // To `lowest_`, in order.
+  std::vector<Change> trail_;             // To `lowest_`, in order.
   size_t checked_ = 0;                    // Of the changes.
-  std::vector<Reason> reasons_;
+  std::vector<Antecedent> antecedents_;
   std::vector<Placement> placements_;
 
-  Offsets blame_;  // Bounds that cannot all hold, with 0 for the items that have no part.
-  std::vector<int> blamed_;
+  Offsets conflict_;  // Bounds that cannot all hold, with 0 for the items that have no part.
+  std::vector<int> in_conflict_;
   std::vector<std::vector<Bound>> nogoods_;  // Earlier such sets.
   std::vector<std::vector<Watch>> watches_;  // One bound of each that does not hold, by item.
 
   Random random_;
-  std::vector<double> priority_, guilt_;
-  double bump_ = 1;  // What a dead end adds to heat and guilt. It grows, so that old ones fade.
+  std::vector<double> priority_, activity_;
+  double bump_ = 1;  // What a dead end adds to an activity. It grows, so that old ones fade.
   int64_t dead_ends_ = 0, restarts_ = 0, next_restart_ = 0;
   int64_t work_ = 0;
 };

@@ -36,9 +36,9 @@ struct LastClaims {
 };
 
 // A segment tree over addresses, which takes claims in order of their start.
-class Ledger {
+class ClaimTree {
  public:
-  explicit Ledger(const std::vector<Claim>& claims) {
+  explicit ClaimTree(const std::vector<Claim>& claims) {
     for (const Claim& claim : claims) edges_.insert(edges_.end(), {claim.begin, claim.end});
     std::ranges::sort(edges_);
     edges_.erase(std::unique(edges_.begin(), edges_.end()), edges_.end());
@@ -119,9 +119,9 @@ absl::StatusOr<int64_t> ValidatePlan(const std::vector<PlanBuffer>& buffers,
   }
 
   std::ranges::stable_sort(claims, {}, &Claim::lower);
-  Ledger ledger(claims);
+  ClaimTree tree(claims);
   for (const Claim& claim : claims) {
-    if (const Claim* rival = ledger.Enter(claim)) {
+    if (const Claim* rival = tree.Enter(claim)) {
       return Violation(BufferName(buffers, rival->buffer), " and ",
                        BufferName(buffers, claim.buffer), " overlap in bytes [",
                        std::max(claim.begin, rival->begin), ", ", std::min(claim.end, rival->end),

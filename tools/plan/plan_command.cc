@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <filesystem>
 #include <fstream>
 #include <iostream>
 #include <memory>
@@ -122,8 +123,6 @@ absl::StatusOr<Answer> Solve(const Arguments& arguments, const Lifetimes& lifeti
         Text(arguments.file, ": impossible: ", plan.status().message()));
   }
   ALIQUOT_RETURN_IF_ERROR(Annotate(plan.status(), arguments.file));
-  ALIQUOT_RETURN_IF_ERROR(Annotate(ValidatePlan(lifetimes.buffers, plan->offsets).status(),
-                                   "internal error: the plan is wrong"));
   Print(arguments, *plan);
   if (!arguments.svg.empty()) {
     ALIQUOT_RETURN_IF_ERROR(
@@ -137,6 +136,10 @@ absl::StatusOr<Answer> Solve(const Arguments& arguments, const Lifetimes& lifeti
 }
 
 absl::StatusOr<Answer> Run(const Arguments& arguments) {
+  std::error_code absent;
+  if (std::filesystem::equivalent(arguments.svg, arguments.file, absent)) {
+    return Invalid("--svg would overwrite ", arguments.file);
+  }
   const absl::StatusOr<Lifetimes> lifetimes = Read(arguments.file);
   ALIQUOT_RETURN_IF_ERROR(Annotate(lifetimes.status(), arguments.file));
   for (const std::string& note : lifetimes->notes) {

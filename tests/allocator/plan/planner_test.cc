@@ -268,6 +268,49 @@ TEST(Planner, PlansManyBuffersAloneOrInOneGroup) {
   EXPECT_EQ(grouped.lower_bound, plan.lower_bound);
 }
 
+// The problems of the next tests are just past the sizes at which the planner takes short cuts.
+
+// In the second half, a comb of pins has more holes than a node of the occupancy tree keeps. Over
+// the whole time there are fewer, so the hole at 601 stays open there, until a late pin fills it.
+TEST(Planner, StaysValidWhereItGivesUpHoles) {
+  const auto pinned = [](int64_t lower, int64_t upper, int64_t size, int64_t offset) {
+    return PlanBuffer{.lower = lower, .upper = upper, .size = size, .pinned_offset = offset};
+  };
+  Buffers buffers = {{0, 4, 1}, pinned(0, 2, 601, 0), pinned(3, 4, 1, 601)};
+  for (int64_t time = 0; time < 4; ++time) buffers.push_back(pinned(time, time + 1, 1, 2000));
+  for (int64_t i = 0; i < 600; ++i) buffers.push_back(pinned(2, 4, 1, 2 * i));
+  EXPECT_GT(ValidPlan(buffers, {}).offsets[0], 601);
+}
+
+// Two combs of pins let one member of the group or the other through, but never both at once.
+TEST(Planner, PutsAGroupOnTopWhenItsMembersKeepPushingEachOther) {
+  Buffers buffers = {{.lower = 0, .upper = 1, .size = 1, .group = 0},
+                     {.lower = 1, .upper = 2, .size = 1, .group = 0}};
+  for (int64_t i = 0; i < 400; ++i) buffers.push_back({i % 2, i % 2 + 1, 1, 1, -1, 0, i});
+  EXPECT_EQ(ValidPlan(buffers, {}).height, 401);
+}
+
+// Each lifetime lies within the one before, beside a short one, so every part holds another.
+TEST(Planner, PlansLifetimesThatNestDeeply) {
+  Buffers buffers;
+  for (int64_t i = 0; i < 100; ++i) {
+    buffers.push_back({i, 400 - i, 1 + i % 7});
+    buffers.push_back({i, i + 1, 5});
+  }
+  EXPECT_EQ(ValidPlan(buffers).outcome, PlanOutcome::kOptimal);
+}
+
+// Too many with one lifetime to try every pair, too many to glue, and too dense to search.
+TEST(Planner, ImprovesPlansWithTheMethodsThatSuitTheirSize) {
+  Buffers stacked = RandomLifetimes(5, 200);
+  for (int64_t i = 0; i < 80; ++i) stacked.push_back({50, 120, 1000 + i});
+  Buffers dense = RandomLifetimes(6, 2000);
+  for (PlanBuffer& buffer : dense) buffer.upper += 20 * (buffer.upper - buffer.lower);
+  for (const Buffers& buffers : {stacked, RandomLifetimes(7, 4500), dense}) {
+    EXPECT_LE(ValidPlan(buffers, {kQuickPlanBudget}).height, ValidPlan(buffers, {}).height);
+  }
+}
+
 TEST(Planner, NamesWhatIsWrongWithItsInput) {
   const int64_t huge = int64_t{1} << 60;
   EXPECT_TRUE(FailsWith(PlanArena({{0, 1, -1}}), "buffer 0: the size -1 is negative"));

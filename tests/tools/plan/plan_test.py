@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import random
 import subprocess
 from xml.etree import ElementTree
 
@@ -31,6 +32,18 @@ def plan(tmp_path):
 
 def rows(text):
     return list(csv.DictReader(text.splitlines(keepends=True)))
+
+
+# Thousands are live at once. At the second size, a pass also runs out of time to look for holes.
+@pytest.mark.parametrize(("count", "largest"), [(20_000, 64), (30_000, 10**6)])
+def test_a_plan_of_many_long_lives_is_valid(plan, count, largest):
+    dice = random.Random(0)
+    lines = [
+        f"b{i},{i},{i + dice.randint(1, count)},{dice.randint(1, largest) * 64}\n"
+        for i in range(count)
+    ]
+    result = plan("id,lower,upper,size\n" + "".join(lines), "--work-budget", "0")
+    assert result.returncode == 0, result.stderr
 
 
 def test_minimises_and_writes_a_plan_that_it_accepts(plan, tmp_path):

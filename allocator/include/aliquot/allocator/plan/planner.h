@@ -70,7 +70,7 @@ struct Plan {
 
 // Fails with kInvalidArgument on a malformed buffer (a negative size, a reversed lifetime) or sizes
 // that add up to 2^61, and with kFailedPrecondition if pins or a group's alignments contradict one
-// another. Safe to call from many threads.
+// another. Every plan has passed ValidatePlan. Safe to call from many threads.
 absl::StatusOr<Plan> PlanArena(const std::vector<PlanBuffer>& buffers,
                                const PlanOptions& options = {});
 
