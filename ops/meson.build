@@ -81,6 +81,7 @@ mpi = dependency('mpi', language: 'c', required: get_option('mpi'), include_type
 collective_sources = files(
   'collective/collective_reduce.cc',
   'collective/job.cc',
+  'collective/shared_memory.cc',
   'collective/window_allocator.cc',
   mpi.found() ? 'collective/mpi_peers.cc' : 'collective/no_peers.cc',
 )

@@ -5,9 +5,9 @@
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
-#include <mutex>
 
 #include "aliquot/allocator/status.h"
+#include "allocator/system/mutex.h"
 #include "ops/collective/peers.h"
 #include "ops/collective/window_allocator.h"
 #include "ops/support/fingerprint.h"
@@ -96,23 +96,23 @@ struct Job::State {
       : peers(std::move(joined)),
         window(peers ? peers->window(peers->rank()) : std::span<std::byte>()) {}
 
-  // Ends the job. Every rank has seen the same intents, so all come here together.
-  absl::Status Disagree(std::span<const Intent> intents, const std::string& own) {
+  // Why the job ends. Every rank has seen the same intents, so all come here together.
+  absl::Status Disagree(std::span<const Intent> intents, const std::string& own)
+      ALIQUOT_REQUIRES(mutex) {
     const auto failed = std::ranges::find(intents, kFailed, &Intent::fingerprint);
     const auto other = std::ranges::find_if(
         intents, [&](Intent intent) { return intent.fingerprint != intents[0].fingerprint; });
     const auto rank = (failed != intents.end() ? failed : other) - intents.begin();
-    const std::vector<std::string> texts = peers->SwapTexts(own);
-    ended = failed != intents.end()
-                ? absl::AbortedError(Text("rank ", rank, " failed: ", texts[rank]))
-                : Invalid("the ranks disagree on the graph or its shapes: rank 0 ", texts[0],
-                          ", but rank ", rank, " ", texts[rank]);
-    return *ended;
+    ALIQUOT_ASSIGN_OR_RETURN(const std::vector<std::string> texts, peers->SwapTexts(own));
+    return failed != intents.end()
+               ? absl::AbortedError(Text("rank ", rank, " failed: ", texts[rank]))
+               : Invalid("the ranks disagree on the graph or its shapes: rank 0 ", texts[0],
+                         ", but rank ", rank, " ", texts[rank]);
   }
 
   // Each rank reduces its share of every rank's tensor, in the order of the ranks.
-  void SumDirectly(const Tensor& tensor, const Reduction& reduction,
-                   std::span<const Intent> intents) {
+  absl::Status SumDirectly(const Tensor& tensor, const Reduction& reduction,
+                           std::span<const Intent> intents) ALIQUOT_REQUIRES(mutex) {
     const int ranks = peers->size();
     const Loops& loops = *LoopsFor(tensor.dtype());
     absl::InlinedVector<std::byte*, 16> copies(ranks);
@@ -131,10 +131,10 @@ struct Job::State {
       if (reduction.average) loops.divide(total, count, ranks);
       for (int rank = 1; rank < ranks; ++rank) std::memcpy(copies[rank] + at, total, bytes);
     }
-    peers->Swap({});
+    return peers->Swap({}).status();
   }
 
-  absl::Status SumByMessages(Tensor& tensor, const Reduction& reduction) const {
+  absl::Status SumByMessages(Tensor& tensor, const Reduction& reduction) ALIQUOT_REQUIRES(mutex) {
     for (size_t at = 0; at < tensor.bytes(); at += kMessageBytes) {
       const size_t count = std::min(kMessageBytes, tensor.bytes() - at) / SizeOf(tensor.dtype());
       std::byte* chunk = tensor.raw() + at;
@@ -145,10 +145,31 @@ struct Job::State {
     return absl::OkStatus();
   }
 
-  const std::unique_ptr<internal::Peers> peers;  // Null in a job of one.
+  absl::Status Reduce(Tensor& tensor, const Reduction& reduction) ALIQUOT_REQUIRES(mutex) {
+    const Intent own = {FingerprintOf(tensor, reduction), window.OffsetOf(tensor.raw())};
+    ALIQUOT_ASSIGN_OR_RETURN(const std::span<const Intent> intents, peers->Swap(own));
+    if (std::ranges::count(intents, own.fingerprint, &Intent::fingerprint) != peers->size()) {
+      return Disagree(intents, Describe(tensor, reduction));
+    }
+    if (std::ranges::count(intents, -1, &Intent::offset) > 0) {
+      return SumByMessages(tensor, reduction);
+    }
+    return SumDirectly(tensor, reduction, intents);
+  }
+
+  absl::Status Leave(const absl::Status& outcome) ALIQUOT_REQUIRES(mutex) {
+    ALIQUOT_ASSIGN_OR_RETURN(const auto intents, peers->Swap({outcome.ok() ? kDone : kFailed}));
+    if (std::ranges::count(intents, kDone, &Intent::fingerprint) == peers->size()) {
+      return absl::OkStatus();
+    }
+    return Disagree(intents, outcome.ok() ? "has finished" : std::string(outcome.message()));
+  }
+
+  // Null in a job of one. The methods that communicate are called with `mutex` held.
+  const std::unique_ptr<internal::Peers> peers;
   internal::WindowAllocator window;
-  std::mutex mutex;
-  std::optional<absl::Status> ended;
+  internal::Mutex mutex;
+  std::optional<absl::Status> ended ALIQUOT_GUARDED_BY(mutex);
 };
 
 bool internal::IsLaunched() {
@@ -186,37 +207,27 @@ absl::Status Job::AllReduce(Tensor& tensor, const Reduction& reduction) {
   if (!tensor) return Invalid("the tensor to reduce is null");
   if (LoopsFor(tensor.dtype()) == nullptr) return Unsupported("cannot reduce ", tensor.dtype());
   if (reduction.merge > MergeOp::kMax) return Invalid("there is no such merge op");
-  const std::lock_guard lock(state_->mutex);
-  if (const auto& ended = state_->ended) {
+  State& state = *state_;
+  const internal::Lock lock(state.mutex);
+  if (const auto& ended = state.ended) {
     return ended->ok() ? absl::FailedPreconditionError("the job has finished") : *ended;
   }
   if (size() == 1) return absl::OkStatus();
-
-  const Intent own = {FingerprintOf(tensor, reduction), state_->window.OffsetOf(tensor.raw())};
-  const std::span<const Intent> intents = state_->peers->Swap(own);
-  if (std::ranges::count(intents, own.fingerprint, &Intent::fingerprint) != size()) {
-    return state_->Disagree(intents, Describe(tensor, reduction));
-  }
-  if (std::ranges::count(intents, -1, &Intent::offset) > 0) {
-    return state_->SumByMessages(tensor, reduction);
-  }
-  state_->SumDirectly(tensor, reduction, intents);
-  return absl::OkStatus();
+  ALIQUOT_RETURN_IF_ERROR(state.peers->CheckThread());
+  absl::Status status = state.Reduce(tensor, reduction);
+  // The ranks are out of step after any failure, unless they never tried to reach one another.
+  if (!status.ok() && !absl::IsUnimplemented(status)) state.ended = status;
+  return status;
 }
 
 absl::Status Job::Finish(const absl::Status& outcome) {
-  const std::lock_guard lock(state_->mutex);
-  if (!state_->ended) {
-    state_->ended = absl::OkStatus();
-    if (size() > 1) {
-      const auto intents = state_->peers->Swap({outcome.ok() ? kDone : kFailed});
-      if (std::ranges::count(intents, kDone, &Intent::fingerprint) != size()) {
-        state_->Disagree(intents, outcome.ok() ? "has finished" : std::string(outcome.message()))
-            .IgnoreError();
-      }
-    }
+  State& state = *state_;
+  const internal::Lock lock(state.mutex);
+  if (!state.ended) {
+    if (size() > 1) ALIQUOT_RETURN_IF_ERROR(state.peers->CheckThread());
+    state.ended = size() > 1 ? state.Leave(outcome) : absl::OkStatus();
   }
-  return outcome.ok() ? *state_->ended : outcome;
+  return outcome.ok() ? *state.ended : outcome;
 }
 
 }  // namespace aliquot

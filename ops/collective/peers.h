@@ -27,10 +27,12 @@ class Peers {
   // That rank's part of the shared window, aligned to a page. Empty if there is no window.
   virtual std::span<std::byte> window(int rank) const = 0;
 
+  // Fails if the transport may not be used from the calling thread.
+  virtual absl::Status CheckThread() const = 0;
   // Every rank's intent, valid until the next call. Also a barrier for the window's memory.
-  virtual std::span<const Intent> Swap(Intent own) = 0;
+  virtual absl::StatusOr<std::span<const Intent>> Swap(Intent own) = 0;
   // Every rank's text, cut to a few hundred bytes.
-  virtual std::vector<std::string> SwapTexts(const std::string& own) = 0;
+  virtual absl::StatusOr<std::vector<std::string>> SwapTexts(const std::string& own) = 0;
   // Reduces `count` elements in place, by messages.
   virtual absl::Status Merge(std::byte* data, int count, DType dtype, MergeOp merge) = 0;
 };

@@ -1,12 +1,11 @@
 // Hands out one rank's part of the shared window.
 #pragma once
 
-#include <map>
-#include <mutex>
-#include <set>
 #include <span>
 
 #include "aliquot/allocator/allocator.h"
+#include "allocator/arena/range_set.h"
+#include "allocator/system/mutex.h"
 
 namespace aliquot::internal {
 
@@ -26,16 +25,11 @@ class WindowAllocator final : public Allocator {
   int64_t OffsetOf(const void* data) const;
 
  private:
-  using Gaps = std::map<size_t, size_t>;  // Offset and size.
-
-  void AddGap(size_t offset, size_t bytes);
-  Gaps::iterator RemoveGap(Gaps::iterator gap);
-
   const std::span<std::byte> window_;
-  mutable std::mutex mutex_;
-  Gaps gaps_;
-  std::set<std::pair<size_t, size_t>> gaps_by_size_;
-  AllocatorStats stats_;  // What is held is everything below the highest byte handed out.
+  mutable Mutex mutex_;
+  RangeSet free_ ALIQUOT_GUARDED_BY(mutex_);
+  // What is held is everything below the highest byte handed out.
+  AllocatorStats stats_ ALIQUOT_GUARDED_BY(mutex_);
 };
 
 }  // namespace aliquot::internal

@@ -29,13 +29,14 @@ struct Reduction {
 struct JobOptions {
   // The size of each rank's part of the shared window; 0 switches the window off. Only the pages
   // that are used take memory. The default is the environment's ALIQUOT_WINDOW_BYTES, or else an
-  // equal share of half the room in /dev/shm, up to 16 GiB.
+  // equal share of half the room in /dev/shm, up to 16 GiB. A limit on address space makes it
+  // smaller, and if any rank cannot map it, the job does without.
   std::optional<size_t> window_bytes;
 };
 
 // A process has at most one at a time, which CollectiveReduce nodes use. It must outlive the models
 // and tensors that use its allocator. Thread-safe, but every rank must make the same calls in the
-// same order.
+// same order. If MPI runs below MPI_THREAD_SERIALIZED, calls from all but its main thread fail.
 class Job {
  public:
   // Joins the other ranks if the process was started by mpirun, or has initialised MPI itself.
