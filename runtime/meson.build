@@ -12,6 +12,7 @@ runtime_sources = files(
   'execute/step.cc',
   'execute/step_events.cc',
   'execute/step_memory.cc',
+  'execute/thread_count.cc',
   'formats/file.cc',
   'formats/model_file.cc',
   'formats/npy.cc',

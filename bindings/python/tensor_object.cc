@@ -108,7 +108,7 @@ struct DlVersioned {
 
 // The consumer keeps a handle of its own, which it can drop without the GIL.
 template <typename Managed>
-Object Export(const Tensor& tensor) {
+Object Export(const Tensor& tensor, [[maybe_unused]] bool is_copy) {
   struct Context {
     Tensor tensor;
     Shape strides;
@@ -122,6 +122,10 @@ Object Export(const Tensor& tensor) {
                     .bits = static_cast<uint8_t>(8 * SizeOf(tensor.dtype())),
                     .shape = context->tensor.shape().data(),
                     .strides = context->strides.data()};
+  if constexpr (std::is_same_v<Managed, DlVersioned>) {
+    constexpr uint64_t kIsCopied = 2;
+    managed.flags = is_copy ? kIsCopied : 0;
+  }
   managed.deleter = [](Managed* self) { delete static_cast<Context*>(self->context); };
   Object capsule = Own(PyCapsule_New(&managed, Managed::kName, [](PyObject* self) {
     // A consumer that takes the tensor renames the capsule.
@@ -145,9 +149,10 @@ PyObject* DlPack(PyObject* self, PyObject* args, PyObject* keywords) {
       Raise(PyExc_BufferError, "the tensor can be exported only to the CPU, with no stream");
     }
     Tensor tensor = Self(self).tensor;
-    if (copy == Py_True) tensor = ValueOrRaise(tensor.Clone());
+    const bool is_copy = copy == Py_True;
+    if (is_copy) tensor = ValueOrRaise(tensor.Clone());
     const bool versioned = version != Py_None && ToShape(version) >= Shape{1};
-    return versioned ? Export<DlVersioned>(tensor) : Export<DlLegacy>(tensor);
+    return versioned ? Export<DlVersioned>(tensor, is_copy) : Export<DlLegacy>(tensor, is_copy);
   });
 }
 

@@ -32,7 +32,8 @@ constexpr int64_t kSoftmaxWidth = 128;
 template <typename T>
 void SoftmaxColumns(const T* x, T* y, int64_t count, int64_t stride, int64_t width,
                     bool logarithm) {
-  std::array<T, kSoftmaxWidth> top, powers, sum = {};
+  std::array<T, kSoftmaxWidth> top, powers, factor;
+  std::array<double, kSoftmaxWidth> sum = {};
   std::copy_n(x, width, top.begin());
   for (int64_t at = 0; at < count * stride; at += stride) {
     for (int64_t i = 0; i < width; ++i) top[i] = std::max(top[i], x[at + i]);
@@ -47,10 +48,12 @@ void SoftmaxColumns(const T* x, T* y, int64_t count, int64_t stride, int64_t wid
     for (int64_t i = 0; i < width; ++i) sum[i] += powers[i];
     if (!logarithm) std::copy_n(powers.begin(), width, y + at);
   }
-  for (int64_t i = 0; i < width; ++i) sum[i] = logarithm ? std::log(sum[i]) : 1 / sum[i];
+  for (int64_t i = 0; i < width; ++i) {
+    factor[i] = static_cast<T>(logarithm ? std::log(sum[i]) : 1 / sum[i]);
+  }
   for (int64_t at = 0; at < count * stride; at += stride) {
     for (int64_t i = 0; i < width; ++i)
-      y[at + i] = logarithm ? y[at + i] - sum[i] : y[at + i] * sum[i];
+      y[at + i] = logarithm ? y[at + i] - factor[i] : y[at + i] * factor[i];
   }
 }
 

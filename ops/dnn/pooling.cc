@@ -1,6 +1,7 @@
 // Max and average pooling, on plain tensors of any rank and on blocked images.
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "ops/support/cuts.h"
 #include "ops/support/simd.h"
@@ -85,7 +86,8 @@ absl::Status PoolPlain(KernelContext& context, const Geometry& geometry, Indices
       T top = std::numeric_limits<T>::lowest();
       int64_t best = -1;
       ForEachTap(geometry, a, b, c, [&](int64_t offset) {
-        if (best < 0 || x[offset] > top) top = x[best = offset];
+        const bool is_first_nan = std::isnan(x[offset]) && !std::isnan(top);
+        if (best < 0 || x[offset] > top || is_first_nan) top = x[best = offset];
       });
       y[at] = top;
       if (indices == nullptr) return;

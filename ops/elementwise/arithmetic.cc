@@ -39,6 +39,7 @@ T Remainder(T a, T b, bool truncated) {
     rest = Wrapping<std::minus<>>()(a, Wrapping<std::multiplies<>>()(Divide(a, b), b));
   } else {
     rest = std::fmod(a, b);
+    if (!truncated && rest == 0) return std::copysign(rest, b);
   }
   return !truncated && rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
@@ -125,8 +126,9 @@ void RegisterArithmetic() {
   RegisterElementwise("Pow", {2}, {}, PowLoop);
   RegisterElementwise("Mod", {2}, {{"fmod", 0}}, ModLoop);
   RegisterElementwise("Where", {3}, {}, WhereLoop);
-  RegisterElementwise<2>("PRelu", Reals(),
-                         [](auto x, auto slope) { return x < 0 ? x * slope : x; });
+  RegisterElementwise<2>("PRelu", Numbers(), [](auto x, auto slope) {
+    return x < 0 ? Wrapping<std::multiplies<>>()(x, slope) : x;
+  });
   RegisterElementwise<2>("Equal", NumbersAndBool(), std::equal_to<>());
   RegisterElementwise<2>("Greater", Numbers(), std::greater<>());
   RegisterElementwise<2>("GreaterOrEqual", Numbers(), std::greater_equal<>());

@@ -24,7 +24,10 @@ HWY_INLINE void PoolPixels(D d, const PoolPlane& plane, const float* x, const Ta
   const int64_t column_step = plane.column_dilation * lanes;
   const int64_t width = columns[0].count;
   const int64_t corner = (row.first * plane.width + columns[0].first) * lanes;
-  const auto add = [](auto a, auto b) HWY_ATTR { return kAverage ? hn::Add(a, b) : hn::Max(a, b); };
+  // The maximum is by comparison, so that a NaN is never lost.
+  const auto add = [](auto a, auto b) HWY_ATTR {
+    return kAverage ? hn::Add(a, b) : hn::IfThenElse(hn::Or(hn::Gt(a, b), hn::IsNaN(a)), a, b);
+  };
   for (int64_t lane = 0; lane < lanes; lane += static_cast<int64_t>(hn::Lanes(d))) {
     auto r0 = hn::Set(d, kAverage ? 0 : -kInfinity), r1 = r0, r2 = r0, r3 = r0;
     for (int64_t i = 0; i < row.count; ++i) {
@@ -52,6 +55,39 @@ HWY_INLINE void PoolPixels(D d, const PoolPlane& plane, const float* x, const Ta
   }
 }
 
+// A sum in float of more terms than this would drift.
+constexpr int64_t kMaxFloatTerms = 512;
+
+// One output, whose window is summed in runs that are added up in double.
+template <typename D>
+void AverageLargeWindow(D d, const PoolPlane& plane, const float* x, const Taps& row,
+                        const Taps& column, float* y) {
+  const int64_t lanes = plane.lanes;
+  const auto width = static_cast<int64_t>(hn::Lanes(d));
+  const auto divisor = static_cast<double>(row.divisor) * static_cast<double>(column.divisor);
+  for (int64_t lane = 0; lane < lanes; lane += width) {
+    double totals[kMaxLanes] = {};
+    auto run = hn::Zero(d);
+    int64_t terms = 0;
+    const auto end_run = [&]() HWY_ATTR {
+      float sums[kMaxLanes];
+      hn::StoreU(run, d, sums);
+      for (int64_t k = 0; k < width; ++k) totals[k] += sums[k];
+      run = hn::Zero(d);
+      terms = 0;
+    };
+    for (int64_t i = 0; i < row.count; ++i) {
+      const int64_t first = (row.first + i * plane.row_dilation) * plane.width + column.first;
+      for (int64_t j = 0; j < column.count; ++j) {
+        run = hn::Add(run, hn::LoadU(d, x + (first + j * plane.column_dilation) * lanes + lane));
+        if (++terms == kMaxFloatTerms) end_run();
+      }
+    }
+    end_run();
+    for (int64_t k = 0; k < width; ++k) y[lane + k] = static_cast<float>(totals[k] / divisor);
+  }
+}
+
 template <bool kAverage, typename D>
 void PoolRows(D d, PoolPlane plane, const float* x, float* y) {
   const auto are_alike = [](const Taps* four) {
@@ -63,8 +99,12 @@ void PoolRows(D d, PoolPlane plane, const float* x, float* y) {
   for (const Taps row : plane.rows) {
     for (size_t column = 0; column < plane.columns.size();) {
       const Taps* columns = &plane.columns[column];
-      const int count = column + 4 <= plane.columns.size() && are_alike(columns) ? 4 : 1;
-      if (count == 4) {
+      const bool is_large = kAverage && row.count * columns->count > kMaxFloatTerms;
+      const int count =
+          !is_large && column + 4 <= plane.columns.size() && are_alike(columns) ? 4 : 1;
+      if (is_large) {
+        AverageLargeWindow(d, plane, x, row, *columns, y);
+      } else if (count == 4) {
         PoolPixels<kAverage, 4>(d, plane, x, row, columns, y);
       } else {
         PoolPixels<kAverage, 1>(d, plane, x, row, columns, y);

@@ -190,36 +190,49 @@ void Affine(const float* x, const float* scale, const float* shift, int lanes,
   }
 }
 
-HWY_INLINE float Total(V lanes) { return hn::GetLane(hn::SumOfLanes(D(), lanes)); }
+// The sum of `term(at, load, store)` over the vectors of `count` elements, where `at` is to be
+// added to the pointers. It goes by runs that are added up in double, so that a long sum does not
+// drift.
+template <typename Term>
+HWY_INLINE double Sum(int64_t count, const Term& term) {
+  constexpr int64_t kRun = 4096;
+  double total = 0;
+  for (int64_t at = 0; at < count; at += kRun) {
+    V sum = All(0);
+    ForEachVector(std::min(kRun, count - at), [&](auto load, auto store) HWY_ATTR {
+      sum = hn::Add(sum, term(at, load, store));
+    });
+    total += hn::GetLane(hn::SumOfLanes(D(), sum));
+  }
+  return total;
+}
 
 void Softmax(const float* x, float* y, int64_t count, bool logarithm) {
   V top = All(-kInfinity);
   ForEachVector(count, [&](auto load, auto) HWY_ATTR { top = hn::Max(top, load(x, -kInfinity)); });
   top = hn::MaxOfLanes(D(), top);
-  V sum = All(0);
-  ForEachVector(count, [&, x, y](auto load, auto store) HWY_ATTR {
-    const V shifted = hn::Sub(load(x, -kInfinity), top);
+  const auto sum = static_cast<float>(Sum(count, [=](int64_t at, auto load, auto store) HWY_ATTR {
+    const V shifted = hn::Sub(load(x + at, -kInfinity), top);
     const V power = Exp(shifted);
-    sum = hn::Add(sum, power);
-    store(logarithm ? shifted : power, y);
-  });
-  const V scale = All(logarithm ? 1 : 1 / Total(sum));
-  const V shift = All(logarithm ? -std::log(Total(sum)) : 0);
+    store(logarithm ? shifted : power, y + at);
+    return power;
+  }));
+  const V scale = All(logarithm ? 1 : 1 / sum);
+  const V shift = All(logarithm ? -std::log(sum) : 0);
   ForEachVector(
       count, [=](auto load, auto store) HWY_ATTR { store(hn::MulAdd(load(y), scale, shift), y); });
 }
 
 Moments Normalize(const float* x, const float* scale, const float* shift, float epsilon, float* y,
                   int64_t count) {
-  V sum = All(0);
-  ForEachVector(count, [&](auto load, auto) HWY_ATTR { sum = hn::Add(sum, load(x)); });
-  const float mean = Total(sum) / static_cast<float>(count);
-  V squares = All(0);
-  ForEachVector(count, [&](auto load, auto) HWY_ATTR {
-    const V centred = hn::Sub(load(x, mean), All(mean));
-    squares = hn::MulAdd(centred, centred, squares);
+  const auto terms = static_cast<double>(count);
+  const double sum = Sum(count, [=](int64_t at, auto load, auto) HWY_ATTR { return load(x + at); });
+  const auto mean = static_cast<float>(sum / terms);
+  const double squares = Sum(count, [=](int64_t at, auto load, auto) HWY_ATTR {
+    const V centred = hn::Sub(load(x + at, mean), All(mean));
+    return hn::Mul(centred, centred);
   });
-  const float inverse = 1 / std::sqrt(Total(squares) / static_cast<float>(count) + epsilon);
+  const float inverse = 1 / std::sqrt(static_cast<float>(squares / terms) + epsilon);
   ForEachVector(count, [=](auto load, auto store) HWY_ATTR {
     const V unit = hn::Mul(hn::Sub(load(x), All(mean)), All(inverse));
     store(hn::MulAdd(unit, load(scale), shift != nullptr ? load(shift) : All(0)), y);

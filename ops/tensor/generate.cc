@@ -91,7 +91,9 @@ void RegisterGenerators() {
   RegisterOp({.name = "ConstantOfShape",
               .attributes = {{"value", Tensor()}},
               .prepare = PrepareConstantOfShape});
-  RegisterOp({.name = "Range", .inputs = {3}, .prepare = PrepareRange});
+  // `stash_type` concerns 16-bit floats alone.
+  RegisterOp(
+      {.name = "Range", .inputs = {3}, .attributes = {{"stash_type", 1}}, .prepare = PrepareRange});
 }
 
 }  // namespace aliquot::ops

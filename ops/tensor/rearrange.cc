@@ -103,8 +103,11 @@ absl::StatusOr<Kernel> PrepareSpaceToDepth(PrepareContext& node) {
     return Invalid("the image ", x, " does not divide into blocks of ", b, " by ", b);
   }
   ALIQUOT_ASSIGN_OR_RETURN(const int64_t channels, Times(x[1], b * b));
-  return PreparePermutation(node, {x[0], channels, x[2] / b, x[3] / b},
-                            {x[0], x[1], x[2] / b, b, x[3] / b, b}, {0, 3, 5, 1, 2, 4});
+  ALIQUOT_ASSIGN_OR_RETURN(const bool depth_first, Choice<bool>(node, "mode", {"DCR", "CRD"}));
+  const Shape shape = {x[0], channels, x[2] / b, x[3] / b};
+  const Shape split = {x[0], x[1], x[2] / b, b, x[3] / b, b};
+  if (depth_first) return PreparePermutation(node, shape, split, {0, 1, 3, 5, 2, 4});
+  return PreparePermutation(node, shape, split, {0, 3, 5, 1, 2, 4});
 }
 
 // Zeroes what is not on or above (or below) the diagonal `k` of each matrix.
@@ -151,7 +154,7 @@ void RegisterRearrangements() {
               .prepare = PrepareDepthToSpace,
               .cut = CutBySamples});
   RegisterOp({.name = "SpaceToDepth",
-              .attributes = {{"blocksize", 0}},
+              .attributes = {{"blocksize", 0}, {"mode", "DCR"}},
               .required_attributes = {"blocksize"},
               .views = Views::kRelabels,
               .prepare = PrepareSpaceToDepth,

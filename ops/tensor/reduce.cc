@@ -21,6 +21,7 @@ struct Group {
   bool reduced = false;
   int64_t in_stride = 1;
   int64_t out_stride = 1;
+  int64_t out_count = 1;  // The totals that the groups after this one make.
 };
 
 // The loops over contiguous elements. They alone are compiled for each op and type.
@@ -29,6 +30,8 @@ struct Loops {
   void (*fold)(const std::byte* in, int64_t count, std::byte* out);   // All into out[0].
   void (*merge)(const std::byte* in, int64_t count, std::byte* out);  // in[i] into out[i].
   void (*finish)(After after, int64_t terms, Tensor& out);
+  // As `merge`, of totals in place of elements. Null unless the order of a float sum matters.
+  void (*merge_totals)(const std::byte* in, int64_t count, std::byte* out);
 };
 
 template <typename T>
@@ -89,7 +92,10 @@ struct TypedLoops {
 #pragma omp simd
     for (int64_t i = 0; i < count; ++i) totals[i] = Combine()(totals[i], Term(terms[i]));
   }
-  static constexpr Loops kLoops = {Fill, Fold, Merge, Finish<T>};
+  static constexpr Loops kLoops = {Fill, Fold, Merge, Finish<T>,
+                                   std::is_same_v<Combine, combine::Add<float>>
+                                       ? TypedLoops<T, Combine, Before::kNothing>::Merge
+                                       : nullptr};
 };
 
 // Combines the indices [begin, end) of the first group, and all of the groups that follow.
@@ -99,6 +105,20 @@ void Accumulate(const Loops& loops, std::span<const Group> groups, int64_t begin
   in += begin * group.in_stride;
   out += begin * group.out_stride;
   if (groups.size() == 1) return (group.reduced ? loops.fold : loops.merge)(in, end - begin, out);
+  // Many rows are summed in parts, each from zero, so that the totals do not drift. The parts'
+  // totals take under a hundredth of the input's size.
+  constexpr int64_t kMaxRows = 512;
+  if (const int64_t rows = end - begin; group.reduced && loops.merge_totals && rows > kMaxRows) {
+    const int64_t part = std::max(kMaxRows, CeilDiv(rows, kMaxRows));
+    std::vector<float> totals(group.out_count);
+    std::byte* partial = std::as_writable_bytes(std::span(totals)).data();
+    for (int64_t row = 0; row < rows; row += part) {
+      loops.fill(partial, group.out_count);
+      Accumulate(loops, groups, row, std::min(row + part, rows), in, partial);
+      loops.merge_totals(partial, group.out_count, out);
+    }
+    return;
+  }
   for (int64_t i = begin; i < end; ++i, in += group.in_stride, out += group.out_stride) {
     Accumulate(loops, groups.subspan(1), 0, groups[1].size, in, out);
   }
@@ -118,6 +138,7 @@ std::vector<Group> GroupAxes(const TensorType& x, const Ints& axes) {
   int64_t out_stride = in_stride;
   for (auto group = groups.rbegin(); group != groups.rend(); ++group) {
     group->in_stride = std::exchange(in_stride, in_stride * group->size);
+    group->out_count = out_stride / static_cast<int64_t>(SizeOf(x.dtype));
     group->out_stride = group->reduced ? 0 : std::exchange(out_stride, out_stride * group->size);
   }
   return groups;

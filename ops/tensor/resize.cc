@@ -61,14 +61,14 @@ struct Axis {
       case Transform::kTfHalfPixel:
         return centre;
       case Transform::kAlignCorners:
-        return to > 1 ? index * last / (exact_to - 1) : 0;
+        return to > 1 ? index * last / (to - 1) : 0;
       case Transform::kAsymmetric:
         return static_cast<double>(index) * from / exact_to;
       case Transform::kCrop:
         break;
     }
     const double span = (crop_end - crop_begin) * last;
-    return crop_begin * last + (to > 1 ? index * span / (exact_to - 1) : span / 2);
+    return crop_begin * last + (to > 1 ? index * span / (to - 1) : span / 2);
   }
 };
 

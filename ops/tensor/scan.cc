@@ -1,5 +1,6 @@
 // Ops that walk along one axis: ArgMax, ArgMin and CumSum.
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "ops/support/support.h"
@@ -51,17 +52,22 @@ absl::StatusOr<Kernel> PrepareArgExtreme(PrepareContext& node, bool largest) {
   });
 }
 
+// By strips of columns. The totals of floats are doubles, so that a long sum does not drift.
 template <typename T>
 void RunningSum(const T* in, const AroundAxis& dims, bool exclusive, bool reverse, T* out) {
-  const int64_t step = reverse ? -dims.inner : dims.inner;
-  const int64_t lag = exclusive ? step : 0;
+  using Total = std::conditional_t<std::is_integral_v<T>, T, double>;
+  constexpr int64_t kStrip = 256;
+  std::array<Total, kStrip> totals;
   for (int64_t outer = 0; outer < dims.outer; ++outer) {
-    int64_t at = (outer * dims.size + (reverse ? dims.size - 1 : 0)) * dims.inner;
-    for (int64_t j = at; j < at + dims.inner; ++j) out[j] = exclusive ? 0 : in[j];
-    for (int64_t i = 1; i < dims.size; ++i) {
-      at += step;
-      for (int64_t j = at; j < at + dims.inner; ++j) {
-        out[j] = combine::Add<T>()(out[j - step], in[j - lag]);
+    for (int64_t column = 0; column < dims.inner; column += kStrip) {
+      const int64_t width = std::min(kStrip, dims.inner - column);
+      std::fill_n(totals.begin(), width, 0);
+      for (int64_t i = 0; i < dims.size; ++i) {
+        const int64_t row = outer * dims.size + (reverse ? dims.size - 1 - i : i);
+        for (int64_t j = 0, at = row * dims.inner + column; j < width; ++j, ++at) {
+          const Total before = std::exchange(totals[j], combine::Add<Total>()(totals[j], in[at]));
+          out[at] = static_cast<T>(exclusive ? before : totals[j]);
+        }
       }
     }
   }

@@ -1,19 +1,11 @@
 #include "runtime/execute/step.h"
 
-#include <omp.h>
-
 #include <map>
 
 #include "runtime/compile/compile.h"
 #include "runtime/compile/instruction.h"
 
 namespace aliquot::internal {
-
-ThreadCount::ThreadCount(int threads) : before_(omp_get_max_threads()) {
-  omp_set_num_threads(threads);
-}
-
-ThreadCount::~ThreadCount() { omp_set_num_threads(before_); }
 
 Step::Step(const Graph& graph, const Program& program, const ModelOptions& options,
            const RunOptions& run, Resources resources, std::shared_ptr<StepUsage> usage)

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "runtime/execute/step_memory.h"
+#include "runtime/execute/thread_count.h"
 
 namespace aliquot::internal {
 
@@ -83,18 +84,6 @@ class Step {
   Tensor scratch_;
   const Instruction* current_ = nullptr;
   StepStats stats_;
-};
-
-// Sets the number of threads that OpenMP, and so oneDNN, gives this thread's kernels.
-class ThreadCount {
- public:
-  explicit ThreadCount(int threads);
-  ~ThreadCount();
-  ThreadCount(const ThreadCount&) = delete;
-  ThreadCount& operator=(const ThreadCount&) = delete;
-
- private:
-  int before_;
 };
 
 }  // namespace aliquot::internal

@@ -1,10 +1,10 @@
 """Scopes and plans from Python."""
 
+import ctypes
 import gc
 
-import pytest
-
 import aliquot
+import pytest
 
 np = pytest.importorskip("numpy")
 
@@ -35,6 +35,14 @@ def test_dlpack_and_the_buffer_protocol_show_the_same_memory(dtype):
     assert (viewed.dtype, viewed.shape) == (field.dtype, field.shape)
     del field
     assert viewed.tolist() == [[0, 1, 2], [3, 4, 5]]
+
+
+@pytest.mark.parametrize(("copy", "flags"), [(True, 2), (False, 0), (None, 0)])
+def test_dlpack_marks_a_copy_as_one(copy, flags):
+    capsule = aliquot.Scope([(2, 3)]).fields[0].__dlpack__(max_version=(1, 0), copy=copy)
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
+    assert ctypes.c_uint64.from_address(address + 24).value == flags
 
 
 def test_the_backing_goes_with_its_last_view():

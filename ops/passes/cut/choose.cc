@@ -55,8 +55,19 @@ class Chooser {
     if (std::ranges::none_of(graph_.nodes, can_be_cut)) return absl::OkStatus();
     stops_when_it_fits_ = options_.memory_limit && options_.prefer == Prefer::kSpeed;
     ALIQUOT_ASSIGN_OR_RETURN(profile_, Profile(graph_));
-    if (options_.prefer == Prefer::kSpeed) ALIQUOT_RETURN_IF_ERROR(CutOn(kNextToNothing));
-    if (options_.prefer == Prefer::kSpeed && !stops_when_it_fits_) return absl::OkStatus();
+    if (options_.prefer == Prefer::kMemory) return CutOn(kAnyCost);
+    if (!stops_when_it_fits_) return CutOn(kNextToNothing);
+    Graph uncut = graph_;
+    MemoryProfile uncut_profile = profile_;
+    ALIQUOT_RETURN_IF_ERROR(CutOn(kNextToNothing));
+    const bool has_cheap_cuts = profile_.peak_bytes != uncut_profile.peak_bytes || batch_is_cut_;
+    ALIQUOT_RETURN_IF_ERROR(CutOn(kAnyCost));
+    if (IsDone() || !has_cheap_cuts) return absl::OkStatus();
+    // Coarse cuts can stand in the way of fine ones. Without them this goes the way of
+    // Prefer::kMemory, so it meets every limit that that does.
+    graph_ = std::move(uncut);
+    profile_ = std::move(uncut_profile);
+    batch_is_cut_ = false;
     return CutOn(kAnyCost);
   }
 
