@@ -11,6 +11,7 @@ runtime_sources += files(
   'dnn/normalization.cc',
   'dnn/onednn.cc',
   'dnn/pooling.cc',
+  'dnn/product.cc',
   'dnn/tied_table.cc',
   'elementwise/activation.cc',
   'elementwise/arithmetic.cc',
@@ -67,6 +68,7 @@ simd_sources = files(
   'attention/loops.cc',
   'support/simd_image.cc',
   'support/simd_math.cc',
+  'support/simd_product.cc',
 )
 simd_lib = static_library('aliquot-simd-static', simd_sources,
                           dependencies: [core_dep, runtime_deps], override_options: ['unity=off'])

@@ -2,15 +2,19 @@
 
 #include <omp.h>
 
+#include <atomic>
+#include <bit>
 #include <cstring>
-#include <map>
 #include <mutex>
 
 #include <oneapi/dnnl/dnnl.hpp>
 
+#include "ops/dnn/product.h"
 #include "ops/elementwise/activation.h"
+#include "ops/support/simd_product.h"
 #include "ops/support/strided.h"
 #include "ops/support/support.h"
+#include "runtime/graph/code_cache.h"
 
 namespace aliquot::ops::dnn {
 namespace {
@@ -18,10 +22,16 @@ namespace {
 using Desc = dnnl::memory::desc;
 using Tag = dnnl::memory::format_tag;
 constexpr auto kFloat = dnnl::memory::data_type::f32;
-constexpr int64_t kWidePanel = 64;
+// What a primitive was measured to keep resident, before and after its code is generated.
+constexpr size_t kDescribedBytes = size_t{16} << 10;
+constexpr size_t kGeneratedBytes = size_t{96} << 10;
 
 const dnnl::engine& Engine() {
-  static const auto* const engine = new dnnl::engine(dnnl::engine::kind::cpu, 0);
+  static const auto* const engine = [] {
+    // oneDNN's own cache would keep a thousand primitives, whatever becomes of their models.
+    dnnl::set_primitive_cache_capacity(0);
+    return new dnnl::engine(dnnl::engine::kind::cpu, 0);
+  }();
   return *engine;
 }
 
@@ -30,7 +40,7 @@ enum Operand : uint8_t { kSource, kWeights, kBias, kDestination, kOperands };
 constexpr int kArguments[] = {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_BIAS, DNNL_ARG_DST};
 
 struct Request {
-  enum Kind : uint8_t { kConvolution, kDeconvolution, kMatMul } kind = kConvolution;
+  enum Kind : uint8_t { kConvolution, kDeconvolution } kind = kConvolution;
   std::array<Desc, kOperands> operands;
   Window window;
   dnnl::primitive_attr attributes;
@@ -63,9 +73,6 @@ dnnl::primitive_desc Describe(const dnnl::primitive_attr& attributes,
 // Null if oneDNN has no implementation.
 dnnl::primitive_desc Describe(const Request& request) {
   const auto& [source, weights, bias, destination] = request.operands;
-  if (request.kind == Request::kMatMul) {
-    return Describe<dnnl::matmul>(request.attributes, source, weights, bias, destination);
-  }
   const Window& window = request.window;
   Ints gaps = window.dilations;
   for (int64_t& gap : gaps) --gap;
@@ -122,8 +129,6 @@ Request ConvolutionRequest(const Problem& problem, int64_t block) {
     use(Tag::nchw, wide ? Tag::Ohwi16o : Tag::Ohwi8o, image);
   } else if (problem.form == Form::kDepthwiseConv) {
     use(image, wide ? Tag::Goihw16g : Tag::Goihw8g, image);
-  } else if (problem.form == Form::kPackedProduct) {
-    use(Tag::nhwc, dense, Tag::nhwc);
   } else {
     request.operands = {Dense(source), Dense(weights), Desc(), Dense(destination)};
   }
@@ -139,24 +144,8 @@ Request ConvolutionRequest(const Problem& problem, int64_t block) {
   return request;
 }
 
-Request ProductRequest(const Problem& problem) {
-  const bool packed = problem.form == Form::kPackedProduct;
-  const Ints batch = packed ? Ints() : Ints{problem.batch};
-  const Ints weights = Joined(batch, {problem.inputs, problem.outputs});
-  return {.kind = Request::kMatMul,
-          .operands = {Dense(Joined(batch, {problem.size[0], problem.inputs})),
-                       packed ? Desc(weights, kFloat, Tag::BA16a64b) : Dense(weights),
-                       problem.has_bias ? Dense({1, problem.outputs}) : Desc(),
-                       Dense(Joined(batch, {problem.size[0], problem.outputs}))}};
-}
-
-Request RequestFor(Problem problem) {
-  const bool packed = problem.form == Form::kPackedProduct;
-  // Where oneDNN's matmul takes no packed weights, a 1×1 convolution does.
-  const bool is_matmul = packed ? PanelWidth() == kWidePanel : problem.form == Form::kProduct;
-  if (packed && !is_matmul) problem.size = {1, problem.size[0]};
-  Request request = is_matmul ? ProductRequest(problem) : ConvolutionRequest(problem, BlockSize());
-
+Request RequestFor(const Problem& problem) {
+  Request request = ConvolutionRequest(problem, BlockSize());
   dnnl::post_ops epilogue;
   if (problem.accumulates) epilogue.append_sum();
   const auto [function, alpha, beta] = problem.activation;
@@ -172,7 +161,7 @@ Request RequestFor(Problem problem) {
   return request;
 }
 
-class OneDnnPrimitive final : public Primitive {
+class OneDnnPrimitive final : public Primitive, public internal::GeneratedCode {
  public:
   // If our layouts get no fast implementation, oneDNN picks its own, and the operands are reordered
   // through scratch in each run.
@@ -185,7 +174,7 @@ class OneDnnPrimitive final : public Primitive {
         request.operands[operand] = Desc(DimsOf(given_[operand]), kFloat, Tag::any);
       }
       const dnnl::primitive_desc free_choice = Describe(request);
-      if (free_choice && (IsFast(free_choice) || !described_)) Adopt(free_choice);
+      if (free_choice && (IsFast(free_choice) || !described_)) described_ = free_choice;
     }
     if (!described_) throw std::runtime_error("oneDNN has no implementation for these sizes");
     wanted_ = {described_.src_desc(0), described_.weights_desc(0), given_[kBias],
@@ -200,6 +189,7 @@ class OneDnnPrimitive final : public Primitive {
   }
 
   size_t scratch_bytes() const override { return scratch_bytes_; }
+  size_t bytes() const override { return bytes_; }
 
   void Run(const float* source, const float* weights, const float* bias, float* destination,
            std::byte* scratch) const override {
@@ -215,7 +205,7 @@ class OneDnnPrimitive final : public Primitive {
       if (staged_at_[operand]) {
         given[operand] = std::exchange(used[operand], dnnl::memory(wanted_[operand], Engine(),
                                                                    scratch + *staged_at_[operand]));
-        if (operand != kDestination || accumulates_) Reorder(stream, given[operand], used[operand]);
+        if (stage_[operand]) stage_[operand].execute(stream, given[operand], used[operand]);
       }
       arguments.push_back({kArguments[operand], used[operand].get()});
     }
@@ -228,28 +218,26 @@ class OneDnnPrimitive final : public Primitive {
         dnnl_primitive_execute(primitive_.get(), stream.get(), static_cast<int>(arguments.size()),
                                arguments.data()),
         "oneDNN could not run a primitive");
-    if (staged_at_[kDestination]) Reorder(stream, used[kDestination], given[kDestination]);
+    if (unstage_) unstage_.execute(stream, used[kDestination], given[kDestination]);
   }
 
  private:
   // Put off until it is needed, since passes prepare many nodes that never run.
   void Generate() const {
-    std::call_once(generated_, [this] { primitive_ = dnnl::primitive(described_); });
+    std::call_once(generated_, internal::CodeCache::Generate, [this] {
+      primitive_ = dnnl::primitive(described_);
+      bytes_ = kGeneratedBytes;
+      for (const Operand operand : {kSource, kWeights, kDestination}) {
+        if (!staged_at_[operand] || (operand == kDestination && !accumulates_)) continue;
+        stage_[operand] = Reorder(given_[operand], wanted_[operand]);
+      }
+      if (staged_at_[kDestination]) unstage_ = Reorder(wanted_[kDestination], given_[kDestination]);
+    });
   }
 
-  // oneDNN may choose other layouts each time that it is asked, yet caches one primitive for the
-  // question. So the layouts are read from the primitive that will run.
-  void Adopt(const dnnl::primitive_desc& free_choice) {
-    described_ = free_choice;
-    Generate();
-    dnnl_primitive_desc_t actual = nullptr;
-    dnnl::error::wrap_c_api(dnnl_primitive_desc_clone(&actual, primitive_.get_primitive_desc()),
-                            "oneDNN could not describe a primitive");
-    described_.reset(actual);
-  }
-
-  static void Reorder(dnnl::stream& stream, dnnl::memory& from, dnnl::memory& to) {
-    dnnl::reorder(from, to).execute(stream, from, to);
+  dnnl::reorder Reorder(const Desc& from, const Desc& to) const {
+    bytes_ += kDescribedBytes;
+    return {dnnl::reorder::primitive_desc(Engine(), from, Engine(), to)};
   }
 
   const bool accumulates_;
@@ -260,7 +248,60 @@ class OneDnnPrimitive final : public Primitive {
   size_t scratch_bytes_ = 0;
   mutable std::once_flag generated_;
   mutable dnnl::primitive primitive_;
+  mutable std::array<dnnl::reorder, kOperands> stage_;
+  mutable dnnl::reorder unstage_;
+  mutable std::atomic<size_t> bytes_ = kDescribedBytes;
 };
+
+class ProductPrimitive final : public Primitive {
+ public:
+  explicit ProductPrimitive(const Problem& problem) {
+    const int64_t m = problem.size[0], k = problem.inputs, n = problem.outputs;
+    const bool packed = problem.form == Form::kPackedProduct;
+    product_ = {.batch = problem.batch,
+                .m = m,
+                .k = k,
+                .n = n,
+                .a = {k, m * k},
+                .b = {n, k * n},
+                .y = {n, m * n},
+                .panel_stride = packed ? RoundUp(k, BlockSize()) * PanelWidth() : 0,
+                .accumulates = problem.accumulates,
+                .activation = problem.activation};
+  }
+
+  size_t scratch_bytes() const override { return 0; }
+
+  void Run(const float* source, const float* weights, const float* bias, float* destination,
+           std::byte* /*scratch*/) const override {
+    MultiplyMatrices(product_, source, weights, bias, destination);
+  }
+
+ private:
+  MatrixProduct product_;
+};
+
+std::string CodeKey(const Problem& problem) {
+  const auto [function, alpha, beta] = problem.activation;
+  Ints numbers = {omp_get_max_threads(),
+                  static_cast<int64_t>(problem.form),
+                  problem.batch,
+                  problem.inputs,
+                  problem.outputs,
+                  problem.groups,
+                  problem.has_bias,
+                  problem.accumulates,
+                  static_cast<int64_t>(function),
+                  std::bit_cast<int32_t>(alpha),
+                  std::bit_cast<int32_t>(beta)};
+  const auto& [kernel, strides, dilations, pads_before, pads_after, output] = problem.window;
+  for (const Ints* list :
+       {&problem.size, &kernel, &strides, &dilations, &pads_before, &pads_after, &output}) {
+    numbers.insert(numbers.end(), list->begin(), list->end());
+  }
+  return std::string("convolution")
+      .append(reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(int64_t));
+}
 
 }  // namespace
 
@@ -275,13 +316,7 @@ int64_t BlockSize() {
   return block;
 }
 
-int64_t PanelWidth() {
-  static const int64_t width = [] {
-    const Problem probe{.form = Form::kPackedProduct, .inputs = 256, .outputs = 256, .size = {128}};
-    return BlockSize() == 16 && IsFast(Describe(ProductRequest(probe))) ? kWidePanel : BlockSize();
-  }();
-  return width;
-}
+int64_t PanelWidth() { return BlockSize() != 0 ? simd::kPanelWidth : 0; }
 
 bool CanFuse(Activation activation) {
   return activation.function == Function::kClip || activation.function == Function::kLeakyRelu ||
@@ -289,17 +324,11 @@ bool CanFuse(Activation activation) {
 }
 
 std::shared_ptr<const Primitive> Primitive::For(const Problem& problem) {
-  constexpr size_t kMaxCached = 2048;
-  struct Cache {
-    std::mutex mutex;
-    std::map<std::pair<int, Problem>, std::shared_ptr<const Primitive>> primitives;
-  };
-  static auto* const cache = new Cache;
-  const std::lock_guard lock(cache->mutex);
-  if (cache->primitives.size() >= kMaxCached) cache->primitives.clear();
-  auto& primitive = cache->primitives[{omp_get_max_threads(), problem}];
-  if (!primitive) primitive = std::make_shared<OneDnnPrimitive>(problem);
-  return primitive;
+  if (problem.form == Form::kProduct || problem.form == Form::kPackedProduct) {
+    return std::make_shared<ProductPrimitive>(problem);
+  }
+  return internal::CodeCache::Find<OneDnnPrimitive>(
+      CodeKey(problem), [&] { return std::make_shared<OneDnnPrimitive>(problem); });
 }
 
 absl::StatusOr<Kernel> PreparePrimitive(PrepareContext& node, Problem problem,

@@ -1,5 +1,5 @@
-// Convolutions and matrix products in float32, by oneDNN. Nothing else includes its headers, so the
-// differences between its versions stay in onednn.cc.
+// Convolutions in float32 by oneDNN, and matrix products by product.h, behind one interface. The
+// differences between oneDNN's versions stay in onednn.cc.
 #pragma once
 
 #include <memory>
@@ -46,7 +46,7 @@ bool CanFuse(Activation activation);
 // Immutable and thread-safe. Both methods throw if oneDNN fails.
 class Primitive {
  public:
-  // For the calling thread's number of OpenMP threads. Equal problems share one while it is cached.
+  // For the calling thread's number of OpenMP threads. Equal convolutions of a model share one.
   static std::shared_ptr<const Primitive> For(const Problem& problem);
 
   virtual ~Primitive() = default;

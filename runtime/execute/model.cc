@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <set>
 
-#include "runtime/compile/compile.h"
 #include "runtime/compile/phases.h"
 #include "runtime/execute/model_state.h"
 #include "runtime/execute/step.h"
+#include "runtime/graph/dim_names.h"
 #include "runtime/graph/graph_index.h"
 #include "runtime/graph/normalize.h"
 #include "runtime/graph/prepare.h"
@@ -28,6 +28,7 @@ std::string DescribeShape(const Model::Input& input) {
 }
 
 absl::Status CheckFeed(const Model::Input& input, const Tensor& feed,
+                       const std::vector<Model::Input>& inputs,
                        std::map<std::string_view, int64_t>& named_dims) {
   if (feed.dtype() != input.dtype) {
     return Invalid("the input '", input.name, "' has the type ", input.dtype, ", but was given ",
@@ -45,7 +46,7 @@ absl::Status CheckFeed(const Model::Input& input, const Tensor& feed,
     const std::string& name = input.dim_names[axis];
     if (name.empty()) continue;
     const int64_t size = named_dims.emplace(name, feed.shape()[axis]).first->second;
-    if (size != feed.shape()[axis]) {
+    if (size != feed.shape()[axis] && NamesOneSize(name, inputs)) {
       return Invalid("the input '", input.name, "' has the shape ", DescribeShape(input),
                      " and was given ", feed.shape(), ", but '", name, "' is ", size, " elsewhere");
     }
@@ -80,24 +81,6 @@ absl::Status CheckOutputBuffers(const Program& program, const std::vector<Tensor
   if (clash == by_address.end()) return absl::OkStatus();
   return Invalid("the buffers of the outputs '", *clash[0].second, "' and '", *clash[1].second,
                  "' overlap");
-}
-
-absl::StatusOr<std::shared_ptr<const Program>> Specialize(const ModelState& model,
-                                                          const std::vector<Shape>& shapes) {
-  const ThreadCount threads(model.options.threads);
-  Graph graph = model.graph;
-  for (size_t i = 0; i < shapes.size(); ++i) {
-    if (!model.input_is_read[i]) continue;
-    const GraphInput& input = graph.inputs[i];
-    ALIQUOT_RETURN_IF_ERROR(Annotate(ByteSize(input.dtype, shapes[i]).status(), "the input '",
-                                     model.inputs[i].name, "'"));
-    graph.values[input.value].type = TensorType{input.dtype, shapes[i]};
-  }
-  ALIQUOT_RETURN_IF_ERROR(Settle(graph, model.options.threads));
-  for (const Phase phase : {Phase::kFuse, Phase::kLayout, Phase::kCut}) {
-    ALIQUOT_RETURN_IF_ERROR(RunPhase(phase, graph, model.options));
-  }
-  return Compile(std::move(graph), model.options);
 }
 
 absl::Status Load(ModelState& model) {
@@ -136,13 +119,6 @@ absl::Status Load(ModelState& model) {
   return absl::IsResourceExhausted(status) ? absl::OkStatus() : status;
 }
 
-std::vector<Shape> ShapesOf(const std::vector<const Tensor*>& feeds) {
-  std::vector<Shape> shapes;
-  shapes.reserve(feeds.size());
-  for (const Tensor* feed : feeds) shapes.push_back(feed != nullptr ? feed->shape() : Shape());
-  return shapes;
-}
-
 }  // namespace
 
 absl::StatusOr<std::vector<const Tensor*>> ModelState::MatchFeeds(const Feeds& feeds) const {
@@ -155,7 +131,7 @@ absl::StatusOr<std::vector<const Tensor*>> ModelState::MatchFeeds(const Feeds& f
     known += given != feeds.end() ? 1 : 0;
     const Tensor& feed = given != feeds.end() ? given->second : graph.inputs[i].fallback;
     if (feed) {
-      ALIQUOT_RETURN_IF_ERROR(CheckFeed(inputs[i], feed, named_dims));
+      ALIQUOT_RETURN_IF_ERROR(CheckFeed(inputs[i], feed, inputs, named_dims));
       if (input_is_read[i]) matched[i] = &feed;
     } else if (input_is_read[i]) {
       missing.Update(Invalid("the input '", inputs[i].name, "' was not given"));
@@ -174,62 +150,47 @@ absl::StatusOr<std::vector<const Tensor*>> ModelState::MatchFeeds(const Feeds& f
 
 absl::StatusOr<std::shared_ptr<const Program>> ModelState::ProgramFor(const Feeds& feeds) {
   ALIQUOT_ASSIGN_OR_RETURN(const std::vector<const Tensor*> matched, MatchFeeds(feeds));
-  return ProgramFor(ShapesOf(matched));
+  ALIQUOT_ASSIGN_OR_RETURN(Planned planned, plans.For(graph, matched, arenas.largest_bytes()));
+  return std::move(planned.program);
 }
 
 absl::StatusOr<std::shared_ptr<const Program>> ModelState::ProgramFor(std::vector<Shape> shapes) {
-  std::shared_ptr<CachedProgram> entry;
-  {
-    const std::lock_guard lock(mutex);
-    const auto found =
-        std::ranges::find_if(programs, [&](const auto& each) { return each->shapes == shapes; });
-    if (found != programs.end()) {
-      programs.splice(programs.begin(), programs, found);
-    } else {
-      programs.push_front(std::make_shared<CachedProgram>());
-      programs.front()->shapes = std::move(shapes);
-      if (std::ssize(programs) > options.max_cached_plans) programs.pop_back();
-    }
-    entry = programs.front();
+  std::vector<FeedForm> forms(shapes.size());
+  for (size_t i = 0; i < shapes.size(); ++i) {
+    if (input_is_read[i]) forms[i].shape = std::move(shapes[i]);
   }
-  // Outside the lock, so that steps with other shapes go on meanwhile.
-  std::call_once(entry->compiled, [&] {
-    entry->program = Catching([&] { return Specialize(*this, entry->shapes); });
-  });
-  if (!entry->program.ok()) {
-    const std::lock_guard lock(mutex);
-    programs.remove(entry);
-  }
-  return entry->program;
+  ALIQUOT_ASSIGN_OR_RETURN(Planned planned, plans.For(graph, std::move(forms), 0));
+  return std::move(planned.program);
 }
 
-absl::StatusOr<StoragePin> ModelState::TakeArena(size_t bytes) {
-  if (bytes == 0) return StoragePin();
-  {
-    const std::lock_guard lock(mutex);
-    if (!idle_arenas.empty()) {
-      StoragePin arena = std::move(idle_arenas.back());
-      idle_arenas.pop_back();
-      if (arena->bytes() >= bytes) return arena;
-    }
-  }
-  absl::StatusOr<StoragePin> arena = Storage::Allocate(bytes, *options.allocator);
-  if (!arena.ok()) return Annotate(arena.status(), "the arena");
-  return arena;
+absl::StatusOr<StepResult> ModelState::Run(const Feeds& feeds, const RunOptions& run) {
+  ALIQUOT_ASSIGN_OR_RETURN(const std::vector<const Tensor*> matched, MatchFeeds(feeds));
+  ALIQUOT_ASSIGN_OR_RETURN(const Planned planned,
+                           plans.For(graph, matched, arenas.largest_bytes()));
+  ALIQUOT_RETURN_IF_ERROR(CheckOutputBuffers(*planned.program, run.outputs, feeds));
+  return Run(planned, matched, run);
 }
 
 absl::StatusOr<StepResult> ModelState::Run(const Program& program, const Feeds& feeds,
                                            const RunOptions& run) {
   ALIQUOT_ASSIGN_OR_RETURN(const std::vector<const Tensor*> matched, MatchFeeds(feeds));
   ALIQUOT_RETURN_IF_ERROR(CheckOutputBuffers(program, run.outputs, feeds));
-  ALIQUOT_ASSIGN_OR_RETURN(StoragePin arena, TakeArena(program.arena_bytes));
+  return Run(Planned{{std::shared_ptr<void>(), &program}}, matched, run);
+}
+
+absl::StatusOr<StepResult> ModelState::Run(const Planned& planned,
+                                           std::span<const Tensor* const> feeds,
+                                           const RunOptions& run) {
+  ALIQUOT_ASSIGN_OR_RETURN(StoragePin arena, arenas.Take(planned.program->arena_bytes));
   const ThreadCount threads(options.threads);
-  const int64_t id = next_step++;
+  const CodeCache::Scope code(plans.code());
   absl::StatusOr<StepResult> result =
-      Step::Run(program, options, matched, run, {id, arena, &scopes});
-  if (arena) {
-    const std::lock_guard lock(mutex);
-    idle_arenas.push_back(std::move(arena));
+      Step::Run(*planned.program, options, feeds, run, {next_step++, arena, &scopes});
+  arenas.GiveBack(std::move(arena));
+  if (code.grew()) plans.Shrink();
+  if (result.ok()) {
+    result->stats.plan_ms = planned.milliseconds + code.generating_ms();
+    result->stats.cache_bytes = plans.bytes();
   }
   return result;
 }
@@ -259,15 +220,12 @@ const std::vector<Model::Input>& Model::inputs() const { return state_->inputs; 
 const std::vector<std::string>& Model::output_names() const { return state_->output_names; }
 
 absl::StatusOr<StepResult> Model::Run(const Feeds& feeds, const RunOptions& options) const {
-  ALIQUOT_ASSIGN_OR_RETURN(const auto program, state_->ProgramFor(feeds));
-  return state_->Run(*program, feeds, options);
+  return state_->Run(feeds, options);
 }
 
 size_t Model::Trim() const {
-  const std::lock_guard lock(state_->mutex);
-  size_t bytes = 0;
-  for (const internal::StoragePin& arena : state_->idle_arenas) bytes += arena->bytes();
-  state_->idle_arenas.clear();
+  const size_t bytes = state_->arenas.Trim();
+  state_->plans.Trim();
   state_->options.allocator->Trim();
   return bytes;
 }

@@ -2,12 +2,12 @@
 #pragma once
 
 #include <atomic>
-#include <list>
-#include <mutex>
+#include <span>
 
 #include "aliquot/runtime/model.h"
 #include "runtime/compile/program.h"
-#include "scoped/storage.h"
+#include "runtime/execute/arena_pool.h"
+#include "runtime/execute/plan_cache.h"
 
 namespace aliquot::internal {
 
@@ -17,19 +17,16 @@ struct ModelState {
 
   // The program that Run would use for these feeds.
   absl::StatusOr<std::shared_ptr<const Program>> ProgramFor(const Feeds& feeds);
+  absl::StatusOr<StepResult> Run(const Feeds& feeds, const RunOptions& run);
   // One step of any program of this model's graph.
   absl::StatusOr<StepResult> Run(const Program& program, const Feeds& feeds, const RunOptions& run);
+  // One step of a program from `plans`, with feeds and buffers that the caller has checked.
+  absl::StatusOr<StepResult> Run(const Planned& planned, std::span<const Tensor* const> feeds,
+                                 const RunOptions& run);
 
   // One tensor for each input, checked; null where none is needed.
   absl::StatusOr<std::vector<const Tensor*>> MatchFeeds(const Feeds& feeds) const;
   absl::StatusOr<std::shared_ptr<const Program>> ProgramFor(std::vector<Shape> shapes);
-  absl::StatusOr<StoragePin> TakeArena(size_t bytes);
-
-  struct CachedProgram {
-    std::vector<Shape> shapes;
-    std::once_flag compiled;
-    absl::StatusOr<std::shared_ptr<const Program>> program;
-  };
 
   ModelOptions options;
   Graph graph;  // After the passes that need no shapes.
@@ -38,10 +35,8 @@ struct ModelState {
   std::vector<std::string> output_names;
   ScopedAllocatorMgr scopes;
   std::atomic<int64_t> next_step = 0;
-
-  std::mutex mutex;                                    // Guards what follows.
-  std::list<std::shared_ptr<CachedProgram>> programs;  // The most recently used first.
-  std::vector<StoragePin> idle_arenas;
+  PlanCache plans{options};
+  ArenaPool arenas{options};
 };
 
 }  // namespace aliquot::internal

@@ -1,0 +1,153 @@
+// A tile of the result stays in registers while the rows of `b` stream past it.
+#include "ops/support/simd_product.h"
+
+#include <algorithm>
+#include <cstring>
+
+// As in simd.h; and vectors of unknown size cannot be kept in an array.
+#define HWY_DISABLED_TARGETS \
+  (HWY_SSSE3 | HWY_AVX3_DL | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "ops/support/simd_product.cc"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace aliquot::ops::simd::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using Floats = hn::ScalableTag<float>;
+constexpr int64_t kLanes = hn::MaxLanes(Floats());
+// The sums, one row of `b` and one element of `a` fill 29 of 32 registers, or 15 of 16.
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = kLanes == kWidestVector ? 4 : 2;
+constexpr uintptr_t kLineBytes = 64;
+
+// The addresses that are yet to be prefetched.
+struct Ahead {
+  uintptr_t next = 0;
+  uintptr_t end = 0;
+};
+
+// Adds `count` sums, fewer than a vector has, to the end of a row.
+HWY_NOINLINE void FinishRow(const float* sums, const float* bias, bool adds, float* y,
+                            int64_t count) {
+  for (int64_t i = 0; i < count; ++i) {
+    const float sum = bias != nullptr ? sums[i] + bias[i] : sums[i];
+    y[i] = adds ? sum + y[i] : sum;
+  }
+}
+
+template <int kRows, int kVectors>
+HWY_NOINLINE void MultiplyTile(const PanelProduct& product, int64_t row, int64_t column,
+                               Ahead& ahead) {
+  // With fewer rows there are fewer tiles to share the fetching, and each has time to spare.
+  constexpr int kFetches = kRows > 4 ? 1 : kRows > 2 ? 2 : kTileVectors;
+  const Floats d;
+  hn::Vec<Floats> sums[kRows][kVectors];
+#pragma GCC unroll 24
+  for (int i = 0; i < kRows * kVectors; ++i) sums[i / kVectors][i % kVectors] = hn::Zero(d);
+
+  const int64_t a_stride = product.a_stride;
+  const int64_t b_stride = product.b_stride;
+  const float* a = product.a + row * a_stride;
+  const float* b = product.b + column;
+  const bool fetches = ahead.next < ahead.end;
+  uintptr_t fetched = fetches ? ahead.next : reinterpret_cast<uintptr_t>(a);
+  const uintptr_t fetch_step = fetches ? kFetches * kLineBytes : 0;
+  ahead.next += fetch_step * product.depth;
+  for (const float* const end = a + product.depth; a != end; ++a, b += b_stride) {
+#pragma GCC unroll 4
+    for (int i = 0; i < kFetches; ++i) {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): it may point past any object.
+      __builtin_prefetch(reinterpret_cast<const void*>(fetched + i * kLineBytes), 0, 2);
+    }
+    fetched += fetch_step;
+    hn::Vec<Floats> right[kVectors];
+#pragma GCC unroll 4
+    for (int j = 0; j < kVectors; ++j) right[j] = hn::LoadU(d, b + j * kLanes);
+#pragma GCC unroll 6
+    for (int i = 0; i < kRows; ++i) {
+      const auto left = hn::Set(d, a[i * a_stride]);
+#pragma GCC unroll 4
+      for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::MulAdd(left, right[j], sums[i][j]);
+    }
+  }
+
+  const float* const bias = product.bias != nullptr ? product.bias + column : nullptr;
+  const bool adds = product.adds;
+  const int64_t last_lanes = product.columns - column - (kVectors - 1) * kLanes;
+  const int64_t y_stride = product.y_stride;
+  float* const y = product.y + row * y_stride + column;
+  HWY_ALIGN float ragged[kRows][kLanes];
+#pragma GCC unroll 24
+  for (int at = 0; at < kRows * kVectors; ++at) {
+    const int i = at / kVectors;
+    const int j = at % kVectors;
+    auto sum = sums[i][j];
+    if (j == kVectors - 1 && last_lanes < kLanes) {
+      hn::Store(sum, d, ragged[i]);
+      continue;
+    }
+    float* const to = y + i * y_stride + j * kLanes;
+    if (bias != nullptr) sum = hn::Add(sum, hn::LoadU(d, bias + j * kLanes));
+    if (adds) sum = hn::Add(sum, hn::LoadU(d, to));
+    hn::StoreU(sum, d, to);
+  }
+  constexpr int64_t kLast = (kVectors - 1) * kLanes;
+  for (int i = 0; last_lanes < kLanes && i < kRows; ++i) {
+    FinishRow(ragged[i], bias != nullptr ? bias + kLast : nullptr, adds, y + i * y_stride + kLast,
+              last_lanes);
+  }
+}
+
+template <int kRows = kTileRows, int kVectors = kTileVectors>
+HWY_INLINE void MultiplyTileOf(int64_t rows, int64_t vectors, const PanelProduct& product,
+                               int64_t row, int64_t column, Ahead& ahead) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) {
+      return MultiplyTileOf<kRows - 1, kVectors>(rows, vectors, product, row, column, ahead);
+    }
+  }
+  if constexpr (kVectors > 1) {
+    if (vectors < kVectors) {
+      return MultiplyTileOf<kRows, kVectors - 1>(kRows, vectors, product, row, column, ahead);
+    }
+  }
+  MultiplyTile<kRows, kVectors>(product, row, column, ahead);
+}
+
+void MultiplyPanel(const PanelProduct& product) {
+  Ahead ahead;
+  if (product.next != nullptr) {
+    ahead.next = reinterpret_cast<uintptr_t>(product.next);
+    ahead.end = ahead.next + product.depth * kPanelWidth * sizeof(float);
+  }
+  // Tiles of about equal height: a last one of a single row would wait on its own sums.
+  const int64_t tiles = (product.rows + kTileRows - 1) / kTileRows;
+  const int64_t least_rows = product.rows / tiles;
+  const int64_t taller_tiles = product.rows % tiles;
+  for (int64_t column = 0; column < product.columns; column += kTileVectors * kLanes) {
+    const int64_t vectors = (product.columns - column + kLanes - 1) / kLanes;
+    for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
+      const int64_t rows = least_rows + (tile < taller_tiles ? 1 : 0);
+      MultiplyTileOf(rows, vectors, product, row, column, ahead);
+      row += rows;
+    }
+  }
+}
+
+}  // namespace aliquot::ops::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace aliquot::ops::simd {
+
+HWY_EXPORT(MultiplyPanel);
+
+void MultiplyPanel(const PanelProduct& product) { HWY_DYNAMIC_DISPATCH(MultiplyPanel)(product); }
+
+}  // namespace aliquot::ops::simd
+#endif
