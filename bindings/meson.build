@@ -17,6 +17,16 @@ interop_sources = files(
   'python/tensor_object.cc',
 )
 core_module_sources = files(
+  'python/check/checker.cc',
+  'python/check/elements.cc',
+  'python/check/functions.cc',
+  'python/check/numpy_calls.cc',
+  'python/check/op_rules.cc',
+  'python/check/operand.cc',
+  'python/check/saved_tensors.cc',
+  'python/check/schema_check.cc',
+  'python/check/torch_calls.cc',
+  'python/check/unwritten.cc',
   'python/core_module.cc',
   'python/hooks.cc',
   'python/host_memory.cc',

@@ -9,17 +9,19 @@
 #include <deque>
 #include <limits>
 #include <map>
-#include <mutex>
 #include <vector>
 
 #include "aliquot/allocator/status.h"
 #include "allocator/guard/fill.h"
+#include "allocator/guard/inspector.h"
 #include "allocator/guard/poison.h"
+#include "allocator/system/fork_safe_mutex.h"
 
 namespace aliquot {
 namespace {
 
 using internal::Fill;
+using Contents = internal::GuardInspector::Contents;
 using Kind = GuardFault::Kind;
 using Faults = std::vector<GuardFault>;
 
@@ -34,9 +36,10 @@ struct Block {
   size_t back = 0;
   size_t page = 0;  // Zero without a guard page.
   std::byte* data = nullptr;
-  bool released = false;
+  Contents contents = Contents::kUnknown;
   std::string origin;
 
+  bool released() const { return contents == Contents::kFreed; }
   std::byte* start() const { return data - front; }
   size_t open_bytes() const { return front + bytes + back; }
   size_t held_bytes() const { return open_bytes() + page; }
@@ -45,6 +48,12 @@ struct Block {
   GuardFault Fault(Kind kind, ptrdiff_t begin = 0, ptrdiff_t end = 0) const {
     return {kind, data, bytes, begin, end, origin};
   }
+};
+
+// Released blocks that are kept from reuse.
+struct Quarantine {
+  std::deque<const void*> blocks;  // The oldest first.
+  size_t bytes = 0;
 };
 
 Block LayOut(size_t bytes, size_t alignment, const GuardOptions& options) {
@@ -74,10 +83,10 @@ void Inspect(const Block& block, Faults& faults) {
     }
     internal::Poison(data, bytes);
   };
-  if (block.released && block.page > 0) return;  // It is barred.
+  if (block.released() && block.page > 0) return;  // It is barred.
   inspect(Kind::kUnderrun, Fill::kRedZone, block.start(), block.front);
   inspect(Kind::kOverrun, Fill::kRedZone, block.data + block.bytes, block.back);
-  if (block.released) inspect(Kind::kWriteAfterFree, Fill::kReleased, block.data, block.bytes);
+  if (block.released()) inspect(Kind::kWriteAfterFree, Fill::kReleased, block.data, block.bytes);
 }
 
 }  // namespace
@@ -120,38 +129,58 @@ struct GuardAllocator::State {
   }
 
   void Release(void* data, size_t bytes, size_t alignment, Faults& faults) {
-    const std::lock_guard lock(mutex);
+    const internal::Lock lock(mutex);
     const auto found = blocks.find(data);
     if (found == blocks.end()) return faults.push_back({Kind::kForeignFree, data, bytes});
     Block& block = found->second;
-    if (block.released) return faults.push_back(block.Fault(Kind::kDoubleFree));
+    if (block.released()) return faults.push_back(block.Fault(Kind::kDoubleFree));
     if (bytes != block.bytes || alignment != block.alignment) {
       faults.push_back(block.Fault(Kind::kWrongSize));
     }
     Inspect(block, faults);
     Fence(Fill::kReleased, block.data, block.bytes);
     if (block.page > 0) mprotect(block.start(), block.open_bytes(), PROT_NONE);
-    block.released = true;
-    quarantine.push_back(data);
-    quarantined_bytes += block.held_bytes();
+    block.contents = Contents::kFreed;
+    const bool is_large =
+        options.large_quarantine_bytes > 0 && block.held_bytes() > options.quarantine_bytes;
+    Quarantine& quarantine = is_large ? large : ordinary;
+    quarantine.blocks.push_back(data);
+    quarantine.bytes += block.held_bytes();
     stats.live_bytes -= block.bytes;
     ++stats.releases;
   }
 
-  // Gives back the oldest released blocks until at most `keep` bytes of them are left.
-  size_t Evict(size_t keep, Faults& faults) {
-    for (size_t evicted = 0;;) {
-      std::unique_lock lock(mutex);
-      if (quarantined_bytes <= keep) return evicted;
-      const Block block = std::move(blocks.extract(quarantine.front()).mapped());
-      quarantine.pop_front();
-      quarantined_bytes -= block.held_bytes();
-      stats.held_bytes -= block.held_bytes();
-      lock.unlock();
-      Inspect(block, faults);
-      GiveBack(block);
-      evicted += block.held_bytes();
+  // The oldest block of a quarantine that is over its limit, or with `all`, of any.
+  std::optional<Block> TakeOldest(bool all) {
+    const internal::Lock lock(mutex);
+    const bool has_ordinary = ordinary.bytes > (all ? 0 : options.quarantine_bytes);
+    const bool has_large =
+        all ? large.bytes > 0
+            : large.blocks.size() > 1 && large.bytes > options.large_quarantine_bytes;
+    if (!has_ordinary && !has_large) return std::nullopt;
+    Quarantine& quarantine = has_ordinary ? ordinary : large;
+    Block block = std::move(blocks.extract(quarantine.blocks.front()).mapped());
+    quarantine.blocks.pop_front();
+    quarantine.bytes -= block.held_bytes();
+    stats.held_bytes -= block.held_bytes();
+    return block;
+  }
+
+  // Gives those back, and says whether there were any.
+  bool Evict(bool all, Faults& faults) {
+    for (bool any = false;; any = true) {
+      const std::optional<Block> block = TakeOldest(all);
+      if (!block) return any;
+      Inspect(*block, faults);
+      GiveBack(*block);
     }
+  }
+
+  Block* BlockAt(const void* address) ALIQUOT_REQUIRES(mutex) {
+    const auto after = blocks.upper_bound(address);
+    if (after == blocks.begin()) return nullptr;
+    Block& block = std::prev(after)->second;
+    return address < block.data + block.bytes ? &block : nullptr;
   }
 
   size_t Report(const Faults& faults) {
@@ -169,12 +198,13 @@ struct GuardAllocator::State {
   Allocator& upstream;
   const GuardOptions options;
   std::atomic<size_t> fault_count = 0;
+  std::atomic<Fill> fresh_fill = Fill::kFresh;
 
-  std::mutex mutex;  // Guards what follows.
-  std::map<const void*, Block> blocks;
-  std::deque<const void*> quarantine;  // The oldest first.
-  size_t quarantined_bytes = 0;
-  AllocatorStats stats;
+  internal::ForkSafeMutex mutex;
+  std::map<const void*, Block> blocks ALIQUOT_GUARDED_BY(mutex);
+  Quarantine ordinary ALIQUOT_GUARDED_BY(mutex);
+  Quarantine large ALIQUOT_GUARDED_BY(mutex);
+  AllocatorStats stats ALIQUOT_GUARDED_BY(mutex);
 };
 
 GuardAllocator::GuardAllocator(Allocator& upstream, GuardOptions options)
@@ -184,7 +214,8 @@ GuardAllocator::~GuardAllocator() {
   Faults faults;
   for (const auto& [data, block] : state_->blocks) {
     Inspect(block, faults);
-    if (!block.released && state_->options.report_leaks) faults.push_back(block.Fault(Kind::kLeak));
+    if (!block.released() && state_->options.report_leaks)
+      faults.push_back(block.Fault(Kind::kLeak));
     state_->GiveBack(block);
   }
   state_->Report(faults);
@@ -200,24 +231,24 @@ void* GuardAllocator::Allocate(size_t bytes, size_t alignment) {
     start = state.upstream.Allocate(block.held_bytes(), block.held_alignment());
     // The quarantine must not be why a program runs out of memory.
     Faults faults;
-    if (start == nullptr && state.Evict(0, faults) > 0) {
+    if (start == nullptr && state.Evict(/*all=*/true, faults)) {
       start = state.upstream.Allocate(block.held_bytes(), block.held_alignment());
     }
     state.Report(faults);
   }
   if (start == nullptr) {
-    const std::lock_guard lock(state.mutex);
+    const internal::Lock lock(state.mutex);
     ++state.stats.failures;
     return nullptr;
   }
   std::byte* const data = block.data = static_cast<std::byte*>(start) + block.front;
   Fence(Fill::kRedZone, block.start(), block.front);
   Fence(Fill::kRedZone, data + bytes, block.back);
-  internal::Paint(Fill::kFresh, data, bytes);
+  internal::Paint(state.fresh_fill, data, bytes);
   internal::Unpoison(data, bytes);
   if (block.page > 0) mprotect(block.start() + block.open_bytes(), block.page, PROT_NONE);
 
-  const std::lock_guard lock(state.mutex);
+  const internal::Lock lock(state.mutex);
   AllocatorStats& stats = state.stats;
   ++stats.allocations;
   stats.peak_live_bytes = std::max(stats.peak_live_bytes, stats.live_bytes += bytes);
@@ -229,26 +260,24 @@ void* GuardAllocator::Allocate(size_t bytes, size_t alignment) {
 void GuardAllocator::Deallocate(void* block, size_t bytes, size_t alignment) {
   Faults faults;
   state_->Release(block, bytes, alignment, faults);
-  state_->Evict(state_->options.quarantine_bytes, faults);
+  state_->Evict(/*all=*/false, faults);
   state_->Report(faults);
 }
 
 AllocatorStats GuardAllocator::Stats() const {
-  const std::lock_guard lock(state_->mutex);
+  const internal::Lock lock(state_->mutex);
   return state_->stats;
 }
 
 size_t GuardAllocator::Trim() {
-  Faults faults;
-  state_->Evict(0, faults);
-  state_->Report(faults);
+  internal::GuardInspector(*this).EmptyQuarantine();
   return state_->upstream.Trim();
 }
 
 size_t GuardAllocator::Verify() {
   Faults faults;
   {
-    const std::lock_guard lock(state_->mutex);
+    const internal::Lock lock(state_->mutex);
     for (const auto& [data, block] : state_->blocks) Inspect(block, faults);
   }
   return state_->Report(faults);
@@ -257,11 +286,53 @@ size_t GuardAllocator::Verify() {
 size_t GuardAllocator::fault_count() const { return state_->fault_count; }
 
 void GuardAllocator::ReportWriteBetweenSlices(const void* block, size_t begin, size_t end) {
-  std::unique_lock lock(state_->mutex);
-  const Faults faults = {state_->blocks.at(block).Fault(
-      Kind::kWriteBetweenSlices, static_cast<ptrdiff_t>(begin), static_cast<ptrdiff_t>(end))};
-  lock.unlock();
+  Faults faults;
+  {
+    const internal::Lock lock(state_->mutex);
+    faults = {state_->blocks.at(block).Fault(
+        Kind::kWriteBetweenSlices, static_cast<ptrdiff_t>(begin), static_cast<ptrdiff_t>(end))};
+  }
   state_->Report(faults);
 }
+
+namespace internal {
+
+std::optional<GuardInspector::Found> GuardInspector::Find(const void* address) const {
+  const Lock lock(state_.mutex);
+  const Block* block = state_.BlockAt(address);
+  if (block == nullptr) return std::nullopt;
+  return Found{block->data, block->bytes, block->contents};
+}
+
+std::string GuardInspector::OriginOf(const void* address) const {
+  const Lock lock(state_.mutex);
+  const Block* block = state_.BlockAt(address);
+  return block == nullptr ? "" : block->origin;
+}
+
+void GuardInspector::Mark(const void* address, Contents contents) const {
+  const Lock lock(state_.mutex);
+  Block* block = state_.BlockAt(address);
+  if (block != nullptr && !block->released()) block->contents = contents;
+}
+
+void GuardInspector::Verify(const void* address) const {
+  Faults faults;
+  {
+    const Lock lock(state_.mutex);
+    if (const Block* block = state_.BlockAt(address)) Inspect(*block, faults);
+  }
+  state_.Report(faults);
+}
+
+void GuardInspector::EmptyQuarantine() const {
+  Faults faults;
+  state_.Evict(/*all=*/true, faults);
+  state_.Report(faults);
+}
+
+void GuardInspector::SetFreshFill(Fill fill) const { state_.fresh_fill = fill; }
+
+}  // namespace internal
 
 }  // namespace aliquot

@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "aliquot/allocator/arena.h"
-#include "aliquot/allocator/guard/guard_allocator.h"
 #include "aliquot/allocator/trace/recorder.h"
 #include "allocator/arena/heap.h"
 
@@ -45,7 +44,6 @@ class HostMemory {
  private:
   struct Installation {
     Allocator* outermost = nullptr;
-    std::optional<GuardAllocator> guard;
     std::unique_ptr<TraceRecorder> recorder;
     std::optional<RecordingAllocator> recording;
   };

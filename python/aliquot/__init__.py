@@ -3,7 +3,11 @@
 ``python -m aliquot train.py`` runs a script with aliquot as the allocator of NumPy, PyTorch and
 ONNX Runtime, and `install` does the same from inside. `Scope` makes concatenation free, `plan`
 packs buffers with known lifetimes, and `Model` runs ONNX and TensorFlow graphs.
+
+PYTEST_DONT_REWRITE, since the package is imported before pytest finds its plug-in.
 """
+
+from typing import TYPE_CHECKING
 
 from aliquot import _core
 from aliquot._core import Tensor
@@ -24,6 +28,19 @@ from aliquot._model import Input, Model, Outputs, StepStats
 from aliquot._plan import Buffer, Plan, plan, validate_plan
 from aliquot._scope import Scope
 
+if TYPE_CHECKING:
+    from aliquot._aliasing import check_aliasing
+else:
+
+    def __getattr__(name):
+        # Only tests should pay for its imports.
+        if name != "check_aliasing":
+            raise AttributeError(f"module 'aliquot' has no attribute {name!r}")
+        from aliquot._aliasing import check_aliasing
+
+        return check_aliasing
+
+
 __version__ = _core.version
 
 __all__ = [
@@ -37,6 +54,7 @@ __all__ = [
     "Stats",
     "StepStats",
     "Tensor",
+    "check_aliasing",
     "hooked",
     "install",
     "installed",

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import NamedTuple, NoReturn
 
 from aliquot import _core, _job
+from aliquot._check import CHECKS
 from aliquot._hosts import HOOKS
 from aliquot._imports import ImportTrigger, ImportWatcher
 from aliquot._sizes import parse_size
@@ -35,13 +36,24 @@ class CheckError(RuntimeError):
 
 
 class _Installation:
-    def __init__(self, inherited: bool) -> None:
+    def __init__(self, inherited: bool, check: bool) -> None:
         self.inherited = inherited  # From the environment, so the process may install its own.
         self.is_worker = inherited
         self.leads_job = False
         self.hooked: list[str] = []
+        self.unchecked = dict(CHECKS) if check else {}
         self.hooks = contextlib.ExitStack()
-        self.watcher = ImportWatcher(HOOKS, self._hook)
+        self.watcher = ImportWatcher({**HOOKS, **self.unchecked}, self._imported)
+
+    def _imported(self, module: ModuleType) -> None:
+        name = module.__name__
+        if name in HOOKS:
+            self._hook(module)
+        if check := self.unchecked.pop(name, None):
+            try:
+                self.hooks.enter_context(check(module))
+            except Exception as error:
+                warn(f"what {name} runs is not checked: {error}")
 
     def _hook(self, host: ModuleType) -> None:
         name = host.__name__
@@ -75,7 +87,7 @@ def install(
     """Hooks NumPy, PyTorch and ONNX Runtime, now or when they are imported, on all threads.
 
     Past `memory_limit`, in bytes or such as "2G", hosts raise their own out-of-memory errors.
-    `trace` names a file for ``aliquot trace``. With `check`, fresh memory is NaN and stray writes
+    `trace` names a file for ``aliquot trace``. With `check`, fresh memory is NaN and aliasing bugs
     are reported. A host that cannot be hooked keeps its own allocator, and a line on standard error
     says why. Python processes that start meanwhile do the same, each with a limit and a trace of
     its own. Raises RuntimeError if aliquot is installed already.
@@ -110,7 +122,7 @@ def _start(options: _job.Options, *, inherited: bool) -> _Installation:
         options.check,
         os.fsencode(os.path.dirname(__file__) + os.sep),
     )
-    _current = _Installation(inherited)
+    _current = _Installation(inherited, options.check)
     _current.watcher.start()
     return _current
 

@@ -15,6 +15,8 @@ subdir('_startup')
 foreach name : [
   '__init__.py',
   '__main__.py',
+  '_aliasing.py',
+  '_check.py',
   '_core.pyi',
   '_hosts.py',
   '_imports.py',
@@ -26,8 +28,11 @@ foreach name : [
   '_scope.py',
   '_sizes.py',
   '_torch_shim.py',
+  'check_table.h',
   'host_table.h',
   'py.typed',
+  'pytest_plugin.py',
+  'torch_check.cpp',
   'torch_shim.cpp',
 ]
   custom_target(name, input: name, output: name, command: ['cp', '@INPUT@', '@OUTPUT@'],

@@ -1,4 +1,8 @@
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstring>
 #include <thread>
@@ -103,6 +107,16 @@ TEST_F(GuardTest, FindsAWriteAfterFreeWhenTheBlockLeavesQuarantine) {
   ExpectOnly(Kind::kWriteAfterFree, 40, 44);
 }
 
+TEST_F(GuardTest, KeepsTheLastBlockThatIsLargerThanTheQuarantine) {
+  void* block = Start({.quarantine_bytes = 1000, .large_quarantine_bytes = 1}).Allocate(5000, 8);
+  guard->Deallocate(block, 5000, 8);
+  for (int i = 0; i < 10; ++i) guard->Deallocate(guard->Allocate(100, 8), 100, 8);
+  Scribble(block, 4000);
+  guard->Deallocate(guard->Allocate(5000, 8), 5000, 8);
+  ExpectOnly(Kind::kWriteAfterFree, 4000, 4004);
+  EXPECT_LT(guard->Stats().held_bytes, 7000);
+}
+
 TEST_F(GuardTest, ReportsBadAndMissingFrees) {
   void* block = Start().Allocate(16, 8);
   guard->Deallocate(block, 32, 8);
@@ -138,6 +152,30 @@ TEST_F(GuardTest, ThreadsShareAGuard) {
   other.join();
   EXPECT_EQ(guard->Stats().releases, 1000);
   EXPECT_EQ(guard->fault_count(), 0);
+}
+
+TEST_F(GuardTest, AChildCanUseItWhateverAnotherThreadWasDoing) {
+  void* block = Start({.red_zone_bytes = 1 << 20}).Allocate(16, 8);
+  std::atomic<bool> done = false;
+  std::thread other([&] {
+    while (!done) {
+      guard->Verify();
+      std::this_thread::yield();
+    }
+  });
+  for (int i = 0; i < 10; ++i) {
+    const pid_t child = fork();
+    if (child == 0) {
+      alarm(10);
+      _exit(guard->Stats().live_bytes == 16 ? 0 : 1);
+    }
+    int status = -1;
+    waitpid(child, &status, 0);
+    EXPECT_EQ(status, 0);
+  }
+  done = true;
+  other.join();
+  guard->Deallocate(block, 16, 8);
 }
 
 TEST_F(GuardTest, PaddingIsWatchedUntilItIsJoined) {

@@ -22,8 +22,9 @@
 namespace aliquot {
 
 namespace internal {
+class GuardInspector;
 class Storage;
-}
+}  // namespace internal
 
 struct GuardFault {
   enum class Kind : uint8_t {
@@ -64,11 +65,15 @@ struct GuardOptions {
   // tensors.
   std::function<std::string()> origin;  // Says who is allocating, such as a file and a line.
   std::function<void(const GuardFault&)> on_fault;  // The default prints to standard error.
+
+  // Unless it is zero, blocks too large for the quarantine are kept in one of their own: the last
+  // that was released, whatever its size, and those before it up to this many bytes in all.
+  size_t large_quarantine_bytes = 0;
 };
 
 // Fresh and released memory reads as NaN in every floating-point type. A write is found when its
 // block is freed or leaves the quarantine, or by Verify. No fault aborts: a bad free is reported
-// and ignored. Thread-safe. `upstream` must outlive the guard.
+// and ignored. Thread-safe, and survives `fork`. `upstream` must outlive the guard.
 class GuardAllocator final : public Allocator {
  public:
   explicit GuardAllocator(Allocator& upstream, GuardOptions options = {});
@@ -87,6 +92,7 @@ class GuardAllocator final : public Allocator {
   size_t fault_count() const;
 
  private:
+  friend class internal::GuardInspector;
   friend class internal::Storage;
   void ReportWriteBetweenSlices(const void* block, size_t begin, size_t end);
 

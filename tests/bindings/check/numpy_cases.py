@@ -1,0 +1,105 @@
+"""Planted faults in NumPy programs, and right programs that look like them."""
+
+import ctypes
+
+import aliquot
+import numpy as np
+from cases import case, run_all
+
+
+@case
+def comparison_of_unwritten_floats():
+    r"""read of unwritten memory: bytes \[72, 80\) of input 0 \(float64\[10\].* in numpy.greater"""
+    a = np.empty(10)  # Made
+    a[:9] = 1
+    assert (a > 0).any()  # Caught
+
+
+@case
+def sum_of_unwritten_integers():
+    r"""read of unwritten memory: .*int16\[3, 2\].* in numpy.add.reduce"""
+    a = np.empty_like(np.zeros((3, 4), np.int16))  # Made
+    a[:, ::2] = 1
+    np.sum(a[::-1, 1::2])  # Caught
+
+
+@case
+def rows_stacked_on_an_empty_one():
+    r"""read of unwritten memory: bytes \[0, 24\) .* in numpy.argmax"""
+    rows = np.vstack([np.empty(3), np.ones(3)])  # Made
+    rows.argmax()  # Caught
+
+
+@case
+def read_after_free():
+    r"""read after free: bytes \[0, 24\) of input 1 .* in numpy.add"""
+    a = np.arange(4)  # Made
+    view = a[1:]
+    a.resize(1000, refcheck=False)
+    _ = 1 + view  # Caught
+
+
+@case
+def write_after_the_free_of_a_large_block():
+    r"""write after free: bytes \[1000, 1004\)"""
+    address = np.empty(65 << 20, np.uint8).ctypes.data  # Made
+    np.ones(1000)
+    ctypes.memset(address + 1000, 0, 4)
+
+
+@case
+def what_numpy_defines():
+    a, mask = np.empty(8), np.arange(8) < 4
+    a[:4] = 1
+    np.add(a, 1, out=a, where=mask)
+    assert a[:4].sum() == a.sum(where=mask) == np.where(mask, a, 0).sum() == 8
+    assert (np.ma.masked_array(a, ~mask) * 2).sum() == 16
+    np.full(100, 0x7FFA, np.int16).sum()
+    b = np.ones((3, 3))
+    np.matmul(b, b, out=b)
+    b[1:] += b[:-1]
+
+
+def verdict(function):
+    try:
+        aliquot.check_aliasing(function, np.arange(8.0) ** 2, out=np.zeros(8))
+    except aliquot.CheckError as error:
+        return str(error)
+    return ""
+
+
+def raw(array, count):
+    return (ctypes.c_double * count).from_address(array.ctypes.data)
+
+
+@case
+def kit():
+    def reverses(x, out):
+        for i in range(len(x)):
+            out[i] = x[-1 - i]
+
+    def overruns(x, out):
+        count = -(-len(x) // 8) * 8
+        raw(out, count)[:] = [1] * count
+
+    def peeks(x, out):
+        out[:] = [value > 0 for value in raw(x, len(x) + 1)[1:]]
+
+    def drops_tail(x, out):
+        out[: len(x) // 8 * 8] = 1
+
+    def trusts_scratch(x, out):
+        out[:] = [value > 0 for value in np.empty(len(x)).tolist()]
+
+    assert verdict(np.negative) == ""
+    assert "with 'out' in the memory of 'x': gives other bytes [32, 64) of 'out'" in verdict(
+        reverses
+    )
+    assert "size 1: writes outside 'out', within its bytes [8, 64)" in verdict(overruns)
+    assert "reads past an input: bytes [56, 64) of 'out'" in verdict(peeks)
+    assert "size 1: leaves bytes [0, 8) of 'out' unwritten" in verdict(drops_tail)
+    assert "from unwritten memory" in verdict(trusts_scratch)
+
+
+if __name__ == "__main__":
+    run_all()
