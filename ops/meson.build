@@ -13,6 +13,7 @@ runtime_sources += files(
   'dnn/pooling.cc',
   'dnn/product.cc',
   'dnn/tied_table.cc',
+  'dnn/safeguards.cc',
   'elementwise/activation.cc',
   'elementwise/arithmetic.cc',
   'elementwise/cast.cc',

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "aliquot/allocator/status.h"
+#include "allocator/system/fork_safe_mutex.h"
 #include "scoped/planned_scopes.h"
 
 namespace aliquot {
@@ -261,16 +262,28 @@ absl::StatusOr<Tensor> ScopedAllocatorContainer::Split(const internal::Part& par
 
 size_t ScopedAllocatorContainer::copied_bytes() const { return state_->copied_bytes; }
 
+namespace {
+
+// Never destroyed, so that a manager may outlive main.
+internal::Mutex& ManagersMutex() {
+  static auto* const mutex = new internal::ForkSafeMutex;
+  return *mutex;
+}
+
+}  // namespace
+
 std::shared_ptr<ScopedAllocatorContainer> ScopedAllocatorMgr::GetContainer(int64_t step_id) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(ManagersMutex());
   auto& container = containers_[step_id];
   if (!container) container = std::make_shared<ScopedAllocatorContainer>(allocator_);
   return container;
 }
 
 void ScopedAllocatorMgr::Cleanup(int64_t step_id) {
-  const std::lock_guard lock(mutex_);
-  const auto entry = containers_.extract(step_id);
+  const auto entry = [&] {
+    const Lock lock(ManagersMutex());
+    return containers_.extract(step_id);
+  }();
   if (entry.empty()) return;
   // Whoever still holds the container must not keep its backings.
   ScopedAllocatorContainer::State& state = *entry.mapped()->state_;

@@ -1,7 +1,5 @@
 #include "ops/dnn/onednn.h"
 
-#include <omp.h>
-
 #include <atomic>
 #include <bit>
 #include <cstring>
@@ -9,11 +7,14 @@
 
 #include <oneapi/dnnl/dnnl.hpp>
 
+#include "allocator/system/fork_safe_mutex.h"
 #include "ops/dnn/product.h"
+#include "ops/dnn/safeguards.h"
 #include "ops/elementwise/activation.h"
 #include "ops/support/simd_product.h"
 #include "ops/support/strided.h"
 #include "ops/support/support.h"
+#include "runtime/execute/thread_count.h"
 #include "runtime/graph/code_cache.h"
 
 namespace aliquot::ops::dnn {
@@ -161,7 +162,7 @@ Request RequestFor(const Problem& problem) {
   return request;
 }
 
-class OneDnnPrimitive final : public Primitive, public internal::GeneratedCode {
+class OneDnnPrimitive final : public GeneratedPrimitive {
  public:
   // If our layouts get no fast implementation, oneDNN picks its own, and the operands are reordered
   // through scratch in each run.
@@ -179,6 +180,7 @@ class OneDnnPrimitive final : public Primitive, public internal::GeneratedCode {
     if (!described_) throw std::runtime_error("oneDNN has no implementation for these sizes");
     wanted_ = {described_.src_desc(0), described_.weights_desc(0), given_[kBias],
                described_.dst_desc(0)};
+    needs_alignment_ = std::strstr(described_.impl_info_str(), "sse41") != nullptr;
     scratchpad_ = described_.scratchpad_desc();
     scratch_bytes_ = scratchpad_.get_size();
     for (const Operand operand : {kSource, kWeights, kDestination}) {
@@ -194,8 +196,24 @@ class OneDnnPrimitive final : public Primitive, public internal::GeneratedCode {
   void Run(const float* source, const float* weights, const float* bias, float* destination,
            std::byte* scratch) const override {
     Generate();
+    std::array<const float*, kOperands> addresses = {source, weights, bias, destination};
+    if (!needs_alignment_) return Execute(addresses, scratch);
+    // Its code for processors without AVX crashes on an operand that is not aligned to 16 bytes.
+    std::array<std::optional<AlignedBytes>, kOperands> copies;
+    for (const Operand operand : {kSource, kWeights, kBias, kDestination}) {
+      if (reinterpret_cast<uintptr_t>(addresses[operand]) % 16 == 0) continue;
+      const size_t bytes = given_[operand].get_size();
+      addresses[operand] = static_cast<const float*>(
+          std::memcpy(copies[operand].emplace(bytes).data(), addresses[operand], bytes));
+    }
+    Execute(addresses, scratch);
+    if (!copies[kDestination]) return;
+    std::memcpy(destination, addresses[kDestination], given_[kDestination].get_size());
+  }
+
+ private:
+  void Execute(const std::array<const float*, kOperands>& addresses, std::byte* scratch) const {
     thread_local dnnl::stream stream(Engine());
-    const float* const addresses[] = {source, weights, bias, destination};
     std::array<dnnl::memory, kOperands> given, used;
     absl::InlinedVector<dnnl_exec_arg_t, kOperands + 1> arguments;
     for (const Operand operand : {kSource, kWeights, kBias, kDestination}) {
@@ -221,10 +239,13 @@ class OneDnnPrimitive final : public Primitive, public internal::GeneratedCode {
     if (unstage_) unstage_.execute(stream, used[kDestination], given[kDestination]);
   }
 
- private:
   // Put off until it is needed, since passes prepare many nodes that never run.
   void Generate() const {
     std::call_once(generated_, internal::CodeCache::Generate, [this] {
+      // oneDNN has locks of its own, which a child must not inherit while they are held.
+      static auto* const generating = new internal::ForkSafeMutex;
+      const internal::Lock lock(*generating);
+      CheckRoomForCode();
       primitive_ = dnnl::primitive(described_);
       bytes_ = kGeneratedBytes;
       for (const Operand operand : {kSource, kWeights, kDestination}) {
@@ -246,6 +267,7 @@ class OneDnnPrimitive final : public Primitive, public internal::GeneratedCode {
   Desc scratchpad_;
   std::array<std::optional<size_t>, kOperands> staged_at_;
   size_t scratch_bytes_ = 0;
+  bool needs_alignment_ = false;
   mutable std::once_flag generated_;
   mutable dnnl::primitive primitive_;
   mutable std::array<dnnl::reorder, kOperands> stage_;
@@ -283,7 +305,7 @@ class ProductPrimitive final : public Primitive {
 
 std::string CodeKey(const Problem& problem) {
   const auto [function, alpha, beta] = problem.activation;
-  Ints numbers = {omp_get_max_threads(),
+  Ints numbers = {internal::TeamSize(),
                   static_cast<int64_t>(problem.form),
                   problem.batch,
                   problem.inputs,
@@ -327,8 +349,10 @@ std::shared_ptr<const Primitive> Primitive::For(const Problem& problem) {
   if (problem.form == Form::kProduct || problem.form == Form::kPackedProduct) {
     return std::make_shared<ProductPrimitive>(problem);
   }
-  return internal::CodeCache::Find<OneDnnPrimitive>(
-      CodeKey(problem), [&] { return std::make_shared<OneDnnPrimitive>(problem); });
+  return internal::CodeCache::Find<GeneratedPrimitive>(CodeKey(problem), [&] {
+    return WithSafeguards(
+        problem, [](const Problem& each) { return std::make_unique<OneDnnPrimitive>(each); });
+  });
 }
 
 absl::StatusOr<Kernel> PreparePrimitive(PrepareContext& node, Problem problem,

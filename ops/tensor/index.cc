@@ -1,6 +1,7 @@
 // Ops that read or write where another tensor says: the Gathers and ScatterND.
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "ops/support/cuts.h"
 #include "ops/support/support.h"
@@ -194,10 +195,47 @@ Kernel ScatterKernel(const Selection& selection, Update update) {
   };
 }
 
+// An integer's is rounded down.
+template <typename T, typename Total>
+T MeanOf(Total total, int64_t terms) {
+  if constexpr (std::is_integral_v<T>) total -= (total % terms + terms) % terms;
+  return static_cast<T>(total / terms);
+}
+
+// Each element becomes the mean of itself and all its updates, which sorting brings together.
+template <typename T>
+Kernel ScatterMeanKernel(const Selection& selection) {
+  using Total = std::conditional_t<std::is_integral_v<T>, __int128_t, long double>;
+  return [=](KernelContext& context) -> absl::Status {
+    ALIQUOT_ASSIGN_OR_RETURN(Tensor * y, context.ForwardInputOrAllocateOutput(0));
+    const std::byte* x = context.input(0).raw();
+    if (y->raw() != x) std::memcpy(y->raw(), x, y->bytes());
+    const std::span positions(reinterpret_cast<int64_t*>(context.scratch().data()),
+                              selection.tuples);
+    const std::span order(positions.data() + positions.size(), positions.size());
+    ALIQUOT_RETURN_IF_ERROR(Locate(context, 0, selection.end, 0, positions));
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::sort(order, {}, [&](int64_t tuple) { return std::pair(positions[tuple], tuple); });
+    const auto width = static_cast<int64_t>(selection.chunk / sizeof(T));
+    const T* updates = context.input(2).data<T>();
+    for (auto first = order.begin(), last = first; first != order.end(); first = last) {
+      while (last != order.end() && positions[*last] == positions[*first]) ++last;
+      T* values = y->data<T>() + positions[*first] * width;
+      for (int64_t i = 0; i < width; ++i) {
+        Total total = values[i];
+        for (const int64_t tuple : std::span(first, last)) total += updates[tuple * width + i];
+        values[i] = MeanOf<T>(total, last - first + 1);
+      }
+    }
+    return absl::OkStatus();
+  };
+}
+
 absl::StatusOr<Kernel> PrepareScatterND(PrepareContext& node) {
   const TensorType& x = node.input(0);
-  ALIQUOT_ASSIGN_OR_RETURN(const int reduction,
-                           Choice<int>(node, "reduction", {"none", "add", "mul", "max", "min"}));
+  ALIQUOT_ASSIGN_OR_RETURN(
+      const int reduction,
+      Choice<int>(node, "reduction", {"none", "add", "mul", "max", "min", "mean"}));
   ALIQUOT_ASSIGN_OR_RETURN(const Selection selection, SelectTuples(node, 0));
   if (const TensorType expected = {x.dtype, selection.shape}; node.input(2) != expected) {
     return Invalid("the updates must be ", expected, ", not ", node.input(2));
@@ -208,7 +246,10 @@ absl::StatusOr<Kernel> PrepareScatterND(PrepareContext& node) {
     constexpr Update kUpdates[] = {Replace, Merge<T, combine::Add<T>>,
                                    Merge<T, combine::Multiply<T>>, Merge<T, combine::Max<T>>,
                                    Merge<T, combine::Min<T>>};
-    return ScatterKernel(selection, kUpdates[reduction]);
+    if (reduction < std::ssize(kUpdates)) return ScatterKernel(selection, kUpdates[reduction]);
+    // The tuples may be empty, and then their number has no other limit.
+    node.SetScratchBytes(2 * sizeof(int64_t) * std::min<size_t>(selection.tuples, kMaxTensorBytes));
+    return ScatterMeanKernel<T>(selection);
   });
 }
 

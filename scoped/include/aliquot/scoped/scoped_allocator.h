@@ -123,7 +123,7 @@ class ScopedAllocatorMgr {
 
  private:
   Allocator& allocator_;
-  std::mutex mutex_;
+  // Guarded by one mutex that all managers share, and that `fork` waits for.
   std::map<int64_t, std::shared_ptr<ScopedAllocatorContainer>> containers_;
 };
 

@@ -1,0 +1,317 @@
+"""Kernels at their edges, against NumPy: special values, long sums, each opset's forms, and
+processes that are short of threads, instructions or addresses."""
+
+import json
+import os
+import resource
+import subprocess
+
+import numpy as np
+import pytest
+from onnx import helper, numpy_helper
+
+node = helper.make_node
+ISAS = ["ALL", "AVX2", "SSE41"]
+
+
+def normal(*shape):
+    return np.random.default_rng(sum(shape)).standard_normal(shape).astype(np.float32)
+
+
+def ones(*shape):
+    return np.ones(shape, np.float32)
+
+
+class Command:
+    """Runs graphs from `x` to the values whose names start with `y`."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def save(self, nodes, x, opset=17, **constants):
+        self.outputs = [name for each in nodes for name in each.output if name.startswith("y")]
+        graph = helper.make_graph(
+            nodes,
+            "g",
+            [helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)],
+            [helper.make_empty_tensor_value_info(name) for name in self.outputs],
+            [numpy_helper.from_array(np.asarray(array), name) for name, array in constants.items()],
+        )
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
+        (self.folder / "m.onnx").write_bytes(model.SerializeToString())
+        np.save(self.folder / "x.npy", x)
+        return self
+
+    def call(self, *words, verb="run", before=None, **environment):
+        return subprocess.run(
+            [os.environ["ALIQUOT_COMMAND"], verb, "m.onnx", "--input=x=x.npy", *words],
+            cwd=self.folder,
+            env=os.environ | environment,
+            preexec_fn=before,
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+
+    def run(self, *words, **environment):
+        done = self.call("--output-dir=.", "--repeat=2", *words, **environment)
+        assert done.returncode == 0, done.stderr
+        arrays = [np.load(self.folder / f"output_{i}.npy") for i in range(len(self.outputs))]
+        return arrays[0] if len(arrays) == 1 else arrays
+
+
+@pytest.fixture
+def command(tmp_path):
+    return Command(tmp_path)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("op", ["Conv", "MatMul"])
+@np.errstate(invalid="ignore")
+def test_a_fused_activation_keeps_nan_and_infinity(command, op, threads, isa):
+    x, residual = normal(1, 32, 32, 32), normal(1, 32, 32, 32) * 2
+    x[0, 1, 1, 1], x[0, 9, 9, 9], x[0, 31, 31, 31] = -np.inf, np.inf, np.nan
+    residual[0, 4, 4, 4] = np.nan
+    w = normal(32, 32)
+    product = np.einsum("oc,nchw->nohw", w, x) if op == "Conv" else x @ w
+    tails = [
+        ("Relu", [], {}, lambda a: np.maximum(a, 0)),
+        ("Clip", ["low", "high"], {}, lambda a: np.clip(a, -1, 6)),
+        ("LeakyRelu", [], {"alpha": 0.0}, lambda a: np.where(a < 0, a * 0, a)),
+        ("LeakyRelu", [], {"alpha": 0.5}, lambda a: np.where(a < 0, a / 2, a)),
+    ]
+    nodes, wants = [], []
+    for i, (tail, bounds, attributes, reference) in enumerate(tails):
+        nodes += [
+            node(op, ["x", "w"], [f"a{i}"]),
+            node(tail, [f"a{i}", *bounds], [f"y{i}"], **attributes),
+            node(op, ["x", "w"], [f"b{i}"]),
+            node("Add", [f"b{i}", "r"], [f"c{i}"]),
+            node(tail, [f"c{i}", *bounds], [f"yy{i}"], **attributes),
+        ]
+        wants += [reference(product), reference(product + residual)]
+    w = w[..., None, None] if op == "Conv" else w
+    command.save(nodes, x, w=w, r=residual, low=np.float32(-1), high=np.float32(6))
+    gots = command.run(f"--threads={threads}", ONEDNN_MAX_CPU_ISA=isa)
+    for got, want in zip(gots, wants, strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-4)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_padding_lanes_do_not_turn_infinity_into_nan(command, isa):
+    nodes = [
+        node("Conv", ["x", "w"], ["a"]),
+        node("Tanh", ["a"], ["b"]),
+        node("Conv", ["b", "v"], ["y"]),
+    ]
+    command.save(nodes, np.float32([[[[-np.inf, 0]]]]), w=ones(5, 1, 1, 1), v=ones(1, 5, 1, 1))
+    assert command.run(ONEDNN_MAX_CPU_ISA=isa).ravel().tolist() == [-5, 0]
+
+
+def test_max_pooling_keeps_nan_in_either_layout(command):
+    x = ones(1, 1, 2, 10)
+    x[0, 0, 0, 0] = x[0, 0, 0, 3] = x[0, 0, 1, 4] = x[0, 0, 1, 7] = np.nan
+    window = {"kernel_shape": [2, 2], "strides": [2, 2]}
+    nodes = [
+        node("MaxPool", ["x"], ["y"], **window),
+        node("Conv", ["x", "w"], ["a"]),
+        node("MaxPool", ["a"], ["yy"], **window),
+    ]
+    for got in command.save(nodes, x, w=ones(1, 1, 1, 1)).run():
+        np.testing.assert_array_equal(got.ravel(), [np.nan] * 4 + [1])
+
+
+def test_long_sums_do_not_drift(command):
+    x = np.full((1, 2, 1, 1 << 19), 1.1, np.float32)
+    x[..., 0] = 2
+    nodes = [
+        node("Conv", ["x", "w"], ["a"]),
+        node("GlobalAveragePool", ["a"], ["y_pool"]),
+        node("Softmax", ["x"], ["y_softmax"]),
+        node("LayerNormalization", ["x", "scale"], ["", "y_mean"]),
+        node("CumSum", ["x", "last"], ["y_running"]),
+        node("Transpose", ["x"], ["t"], perm=[0, 3, 2, 1]),
+        node("ReduceMean", ["t"], ["y_rows"], axes=[1]),
+        node("Softmax", ["t"], ["y_columns"], axis=1),
+    ]
+    command.save(nodes, x, w=ones(1, 2, 1, 1) / 2, scale=ones(x.shape[3]), last=np.int64(3))
+    row = x[0, 0, 0].astype(float)
+    share = np.exp(row[-1]) / np.exp(row).sum()
+    got = [output.flat[-1] for output in command.run()]
+    np.testing.assert_allclose(
+        got, [row.mean(), share, row.mean(), row.sum(), row.mean(), share], 3e-5
+    )
+
+
+@pytest.mark.parametrize("mode", ["align_corners", "tf_crop_and_resize"])
+def test_a_fractional_scale_still_reaches_the_last_corner(command, mode):
+    resize = node(
+        "Resize", ["x", "roi", "s"], ["y"], mode="linear", coordinate_transformation_mode=mode
+    )
+    command.save([resize], np.arange(7, dtype="f4"), roi=np.float32([0, 1]), s=np.float32([0.5]))
+    assert command.run().tolist() == [0, 3, 6]
+
+
+CUBE = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+IMAGE = np.arange(16, dtype=np.float32).reshape(1, 2, 2, 4)
+# The op, its opset, its inputs, its attributes and its output.
+FORMS = [
+    ("Gemm", 29, [CUBE, ones(4, 5)], {}, CUBE @ ones(4, 5)),
+    ("Gemm", 29, [CUBE, ones(3, 2), ones(2)], {"transA": 1}, CUBE.swapaxes(1, 2) @ ones(3, 2) + 1),
+    ("Gemm", 29, [ones(3), ones(3, 2)], {"transA": 1}, ones(2) * 3),
+    ("Gemm", 13, [np.int64([[2, 4]]), np.int64([[3], [5]])], {"alpha": 0.5}, np.int64([[13]])),
+    (
+        "Gemm",
+        13,
+        [np.int32([[1]]), np.int32([[3]]), np.int32([1])],
+        {"alpha": 0.5, "beta": 0.5},
+        np.int32([[2]]),
+    ),
+    (
+        "ScatterND",
+        29,
+        [ones(3), np.int32([[1], [-2]]), np.float32([3, 5])],
+        {"reduction": "mean"},
+        np.float32([1, 3, 1]),
+    ),
+    (
+        "ScatterND",
+        29,
+        [np.int64([-2, 2**62]), [[0], [1]], [-1, 2**62]],
+        {"reduction": "mean"},
+        np.int64([-2, 2**62]),
+    ),
+    (
+        "ScatterND",
+        29,
+        [ones(2), np.zeros((2, 0), "i8"), ones(2, 2)],
+        {"reduction": "add"},
+        ones(2) * 3,
+    ),
+    (
+        "SpaceToDepth",
+        28,
+        [IMAGE],
+        {"blocksize": 2, "mode": "CRD"},
+        IMAGE.reshape(2, 2, 2, 2).transpose(0, 1, 3, 2).reshape(1, 8, 1, 2),
+    ),
+    (
+        "Range",
+        27,
+        [np.array(1, "f4"), np.float32(4), np.float32(1)],
+        {"stash_type": 1},
+        np.float32([1, 2, 3]),
+    ),
+    (
+        "Mod",
+        28,
+        [np.float32([-4, 5, -1]), np.float32([2, -3, np.inf])],
+        {},
+        np.float32([0, -1, np.inf]),
+    ),
+    ("PRelu", 16, [np.int32([2, -1]), np.int32([3])], {}, np.int32([2, -3])),
+]
+
+
+@pytest.mark.parametrize(("op", "opset", "inputs", "attributes", "want"), FORMS)
+def test_each_form_of_an_op(command, op, opset, inputs, attributes, want):
+    constants = {f"c{i}": array for i, array in enumerate(inputs[1:])}
+    got = command.save(
+        [node(op, ["x", *constants], ["y"], **attributes)], inputs[0], opset, **constants
+    ).run()
+    assert (got.dtype, got.shape, got.tobytes()) == (want.dtype, want.shape, want.tobytes())
+
+
+def test_an_old_attribute_takes_the_type_of_the_data_and_still_fuses(command):
+    nodes = [
+        node("Cast", ["x"], ["d"], to=11),
+        node("Pad", ["d"], ["p"], pads=[0, 0, 0, 1] * 2, value=-3.0),
+        node("Clip", ["p"], ["y"], min=-2.0),
+        node("Conv", ["x", "w"], ["a"]),
+        node("Clip", ["a"], ["yy"], max=0.5),
+    ]
+    doubles, floats = command.save(nodes, ones(1, 1, 1, 2), 9, w=ones(1, 1, 1, 1)).run()
+    assert (doubles.dtype, doubles.ravel().tolist(), floats.max()) == ("f8", [-2, 1, 1, -2], 0.5)
+    tensors = json.loads(command.call("--json", verb="explain").stdout)["tensors"]
+    assert [tensor["op"] for tensor in tensors].count("Clip") == 1
+
+
+@pytest.mark.parametrize(
+    "environment",
+    [
+        {"OMP_THREAD_LIMIT": "2"},
+        {"OMP_DYNAMIC": "true", "OMP_NUM_THREADS": "1"},
+        {"OMP_MAX_ACTIVE_LEVELS": "0"},
+    ],
+)
+def test_a_product_is_whole_with_fewer_threads_than_were_asked_for(command, environment):
+    x, w = normal(128, 384), normal(384, 384)
+    got = command.save([node("MatMul", ["x", "w"], ["y"])], x, w=w).run(
+        "--threads=4", **environment
+    )
+    np.testing.assert_allclose(got, x @ w, atol=1e-3)
+
+
+@pytest.mark.parametrize("tail", ["Relu", "LeakyRelu", "Identity"])
+def test_a_fused_convolution_with_a_row_wholly_in_the_padding(command, tail):
+    nodes = [
+        node("Conv", ["x", "w"], ["c"], strides=[3, 2], pads=[2, 0, 0, 3]),
+        node("Add", ["c", "r"], ["s"]),
+        node(tail, ["s"], ["y"]),
+    ]
+    got = command.save(nodes, ones(1, 16, 3, 9), w=ones(20, 16, 2, 4), r=ones(1, 20, 2, 5)).run()
+    assert (got == [[1] * 5, [129, 129, 129, 97, 33]]).all()
+
+
+def test_operands_need_no_alignment_without_avx(command):
+    nodes = [
+        node("Slice", ["x", "begin", "end"], ["tail"]),
+        node("Reshape", ["tail", "shape"], ["a"]),
+        node("MatMul", ["a", "w"], ["b"]),
+        node("Add", ["b", "a"], ["c"]),
+        node("Reshape", ["c", "end"], ["d"]),
+        node("Concat", ["one", "d"], ["y"], axis=0),
+    ]
+    x, w = normal(33 * 40 + 2), normal(40, 40)
+    command.save(nodes, x, begin=[1], end=[-1], shape=[33, 40], w=w, one=ones(1))
+    a = x[1:-1].reshape(33, 40)
+    np.testing.assert_allclose(
+        command.run(ONEDNN_MAX_CPU_ISA="SSE41")[1:], (a @ w + a).ravel(), atol=1e-4
+    )
+
+
+def test_running_out_of_addresses_is_an_error_and_not_a_crash(command):
+    nodes = [
+        node("Conv", ["x", "w"], ["a"]),
+        node("Conv", ["a", "w"], ["b"], group=4),
+        node("ReduceMax", ["b"], ["y"]),
+    ]
+    command.save(nodes, ones(1, 3, 128, 128), w=ones(12, 3, 3, 3))
+
+    def status(mib):
+        return command.call(
+            before=lambda: resource.setrlimit(resource.RLIMIT_AS, (mib << 20,) * 2)
+        ).returncode
+
+    # Code is generated last, so it is what runs short just below the least limit that is enough.
+    low, high = 32, 544
+    if status(high) != 0:
+        pytest.skip("the build reserves many addresses")
+    while high - low > 2:
+        middle = (low + high) // 2
+        low, high = (low, middle) if status(middle) == 0 else (middle, high)
+    assert {status(mib) for mib in range(high - 6, high, 2)} <= {0, 1, 2}
+
+
+def test_a_memory_limit_takes_whatever_preferring_memory_fits(command):
+    nodes = [
+        node("Conv", ["x", "w"], ["a"], pads=[1] * 4),
+        node("MatMul", ["a", "m"], ["b"]),
+        node("Conv", ["b", "v"], ["y"]),
+    ]
+    command.save(
+        nodes, normal(4, 17, 5, 4), w=normal(17, 17, 3, 3), m=normal(4, 128), v=ones(1, 17, 1, 1)
+    )
+    least = json.loads(command.call("--prefer=memory", "--json").stdout)["arena_bytes"]
+    np.testing.assert_allclose(command.run(f"--memory-limit={least}"), command.run(), atol=1e-2)
