@@ -1,187 +1,182 @@
 #!/usr/bin/env python3
 """Runs ONNX models side by side in aliquot, ONNX Runtime and OpenVINO.
 
-    compare_runtimes.py build/aliquot MODEL.onnx... [--threads N] [--chart FILE.svg]
+    PYTHONPATH=build/python compare_runtimes.py MODEL.onnx... [--threads N] [--chart FILE.svg]
 
-Beside each model lies an .npz file with its inputs and expected outputs, by name. Each runtime
-runs in a new process, in turn, for several rounds; the fastest step counts. A peer's memory is
-what its resident set grows by in its steps, once the model is loaded; or, if that is more because
-it set the memory aside at load, the pages that change with the input. Outputs are left out.
+Each runtime loads and runs a model through its Python package, in a new process, and all are
+measured alike, in MiB: `peak` is the most that the whole process had resident, `grown` is that
+above its imports, and `private` is its anonymous memory at the end. The runtimes take turns for
+several rounds, and the best of each figure counts.
+
+Beside each model lies an .npz file with its inputs by name. If that lacks the expected outputs,
+ONNX Runtime's stand in for them. The exit status is 1 if a runtime's outputs are off.
 """
 
 import argparse
-import ctypes
+import importlib
 import json
-import multiprocessing
-import os
-import re
-import signal
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-MIB = 1 << 20
-PAGE = 4096
-TOLERANCE = 2e-4  # Of the largest expected value.
 BASELINE = "ONNX Runtime"
+CACHED = "aliquot --cache-dir"
 Arrays = dict[str, Any]
 Step = Callable[[Arrays], list[Any]]
 
 
-@dataclass(frozen=True)
-class Trial:
-    command: str
-    model: Path
-    inputs: Arrays
-    expected: Arrays
+class Trial(NamedTuple):
+    model: str
+    folder: str  # Has the inputs and the cache, and gets the outputs.
     threads: int
-    steps: int
+    seconds: float
 
 
-@dataclass(frozen=True, order=True)
-class Figures:
+class Figures(NamedTuple):
+    peak: float
+    grown: float
+    private: float
+    load_ms: float
     step_ms: float
-    memory_bytes: int
-    error: float
-    copied_bytes: int | None = None
 
 
-def relative_error(trial: Trial, outputs: list[Any]) -> float:
-    pairs = zip(outputs, trial.expected.values(), strict=True)
-    return max(float(np.abs(got - want).max() / np.abs(want).max()) for got, want in pairs)
+def load_aliquot(aliquot: Any, trial: Trial, prefer: str = "speed", cached: bool = False) -> Step:
+    cache = f"{trial.folder}/cache" if cached else None
+    model = aliquot.Model(trial.model, threads=trial.threads, prefer=prefer, cache_dir=cache)
+    return lambda inputs: list(model.run(inputs).values())
 
 
-def run_aliquot(trial: Trial, prefer: str) -> Figures:
-    with tempfile.TemporaryDirectory() as folder:
-        command = [trial.command, "run", str(trial.model), "--json", "--output-dir", folder]
-        command += [f"--threads={trial.threads}", f"--repeat={trial.steps}", f"--prefer={prefer}"]
-        for index, (name, array) in enumerate(trial.inputs.items()):
-            np.save(f"{folder}/input_{index}.npy", array)
-            command += ["--input", f"{name}={folder}/input_{index}.npy"]
-        report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-        outputs = [np.load(f"{folder}/output_{k}.npy") for k in range(len(trial.expected))]
-    memory = report["arena_bytes"] + report["unplanned_bytes"]
-    error = relative_error(trial, outputs)
-    return Figures(min(report["step_ms"]), memory, error, report["copied_bytes"])
-
-
-def load_onnxruntime(trial: Trial) -> Step:
-    import onnxruntime
-
+def load_onnxruntime(onnxruntime: Any, trial: Trial, arena: bool = True) -> Step:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = trial.threads
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = arena
     session = onnxruntime.InferenceSession(trial.model, options, ["CPUExecutionProvider"])
     return lambda inputs: list(session.run(None, inputs))
 
 
-def load_openvino(trial: Trial) -> Step:
-    import openvino
-
+def load_openvino(openvino: Any, trial: Trial) -> Step:
     settings = {"INFERENCE_NUM_THREADS": trial.threads, "INFERENCE_PRECISION_HINT": "f32"}
     settings |= {"ENABLE_HYPER_THREADING": True, "ENABLE_CPU_PINNING": False}
     request = openvino.Core().compile_model(trial.model, "CPU", settings).create_infer_request()
     return lambda inputs: list(request.infer(inputs, share_inputs=True).values())
 
 
-def anonymous_bytes() -> int:
-    """Resident memory that is neither code, nor a mapped file, nor idle in malloc."""
-    ctypes.CDLL(None).malloc_trim(0)
-    status = Path("/proc/self/status").read_text()
-    return int(status.split("RssAnon:")[1].split()[0]) * 1024
-
-
-def changed_bytes(step: Step, inputs: Arrays) -> int:
-    """The pages in which a step changes over a tenth of the words. Two forks keep the states."""
-    libc = ctypes.CDLL(None)
-
-    def snapshot() -> int:
-        return int(libc.fork() or libc.pause())
-
-    def words(memory: IO[bytes], page: int) -> Any:
-        return np.frombuffer(os.pread(memory.fileno(), PAGE, page), np.uint32)
-
-    def pages(process: int) -> set[int]:
-        maps = Path(f"/proc/{process}/maps").read_text()
-        spans = re.findall(r"^(\w+)-(\w+) rw-p", maps, re.MULTILINE)
-        return {at for begin, end in spans for at in range(int(begin, 16), int(end, 16), PAGE)}
-
-    before = snapshot()
-    _outputs = step(inputs)
-    after = snapshot()
-    with open(f"/proc/{before}/mem", "rb") as old, open(f"/proc/{after}/mem", "rb") as new:
-        changed = sum(
-            np.count_nonzero(words(old, page) != words(new, page)) > PAGE / 40
-            for page in pages(before) & pages(after)
-        )
-    for process in (before, after):
-        os.kill(process, signal.SIGKILL)
-    return int(changed) * PAGE
-
-
-def measure_peer(trial: Trial, load: Callable[[Trial], Step]) -> Figures:
-    step = load(trial)
-    before = anonymous_bytes()
-    seconds = []
-    for _ in range(trial.steps):
-        start = time.perf_counter()
-        outputs = step(trial.inputs)
-        seconds.append(time.perf_counter() - start)
-    grown = anonymous_bytes() - before
-    error = relative_error(trial, outputs)
-    changed = changed_bytes(step, {name: np.flip(x).copy() for name, x in trial.inputs.items()})
-    memory = max(grown, changed) - sum(output.nbytes for output in outputs)
-    return Figures(min(seconds) * 1000, memory, error)
-
-
-def run_peer(trial: Trial, load: Callable[[Trial], Step]) -> Figures:
-    with multiprocessing.get_context("fork").Pool(1) as pool:
-        return pool.apply(measure_peer, (trial, load))
-
-
-RUNTIMES: dict[str, Callable[[Trial], Figures]] = {
-    BASELINE: lambda trial: run_peer(trial, load_onnxruntime),
-    "OpenVINO": lambda trial: run_peer(trial, load_openvino),
-    "aliquot": lambda trial: run_aliquot(trial, "speed"),
-    "aliquot --prefer memory": lambda trial: run_aliquot(trial, "memory"),
+# The module that holds each runtime's code, and how to load a model with its package.
+RUNTIMES: dict[str, tuple[str, Callable[[Any, Trial], Step]]] = {
+    BASELINE: ("onnxruntime", load_onnxruntime),
+    "ONNX Runtime, no arena": ("onnxruntime", partial(load_onnxruntime, arena=False)),
+    "OpenVINO": ("openvino", load_openvino),
+    "aliquot": ("aliquot._runtime", load_aliquot),
+    "aliquot --prefer memory": ("aliquot._runtime", partial(load_aliquot, prefer="memory")),
+    CACHED: ("aliquot._runtime", partial(load_aliquot, cached=True)),
 }
+COLOURS = ["#80868b", "#c4c7cb", "#e0a458", "#3d7dca", "#17426f", "#8fc1f2"]
 
 
-def make_trial(args: argparse.Namespace, model: Path) -> Trial:
+def status_mib(key: str) -> float:
+    return int(Path("/proc/self/status").read_text().split(f"{key}:")[1].split()[0]) / 1024
+
+
+def measure(runtime: str, trial: Trial) -> Figures:
+    """Runs in the new process."""
+    module, load = RUNTIMES[runtime]
+    importlib.import_module(module)
+    inputs = dict(np.load(f"{trial.folder}/inputs.npz"))
+    imports = status_mib("VmRSS")
+    start = time.perf_counter()
+    step = load(sys.modules[module.partition(".")[0]], trial)
+    load_seconds = time.perf_counter() - start
+    seconds: list[float] = []
+    outputs: list[Any] = []
+    while len(seconds) < 3 or sum(seconds[1:]) < trial.seconds:
+        outputs.clear()
+        start = time.perf_counter()
+        outputs = step(inputs)
+        seconds.append(time.perf_counter() - start)
+    peak, private = status_mib("VmHWM"), status_mib("RssAnon")
+    np.savez(f"{trial.folder}/outputs.npz", *outputs)
+    return Figures(peak, peak - imports, private, load_seconds * 1000, min(seconds) * 1000)
+
+
+def run(runtime: str, trial: Trial) -> tuple[Figures, list[Any]] | None:
+    """None if the runtime fails, whose last words are shown."""
+    command = [sys.executable, __file__, "--measure", runtime, json.dumps(trial)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode != 0:
+        print(f"{runtime} failed: {done.stderr.strip()[-200:]}", file=sys.stderr)
+        return None
+    figures = Figures(*json.loads(done.stdout.splitlines()[-1]))
+    return figures, list(np.load(f"{trial.folder}/outputs.npz").values())
+
+
+def relative_error(outputs: list[Any], expected: list[Any]) -> float:
+    """Of the largest expected value. Infinite if a shape differs."""
+    errors = [
+        np.abs(np.subtract(got, want, dtype=float)).max() / (np.abs(want).max() or 1)
+        if got.shape == want.shape
+        else np.inf
+        for got, want in zip(outputs, expected, strict=True)
+        if want.size > 0
+    ]
+    return float(np.max(errors, initial=0))
+
+
+def compare(model: Path, args: argparse.Namespace) -> dict[str, tuple[Figures, float]]:
+    """The best figures and the error of each runtime that can run the model."""
     import onnx
 
     graph = onnx.load(model, load_external_data=False).graph
     data = np.load(model.with_suffix(".npz"))
-    inputs = {value.name: data[value.name] for value in graph.input if value.name in data}
-    expected = {value.name: data[value.name] for value in graph.output}
-    probe = run_aliquot(Trial(args.command, model, inputs, expected, args.threads, 2), "speed")
-    steps = max(3, round(args.seconds * 1000 / probe.step_ms))
-    return Trial(args.command, model, inputs, expected, args.threads, steps)
+    expected = [data[value.name] for value in graph.output if value.name in data]
+    names = [name for name in RUNTIMES if name not in args.skip]
+    rounds: dict[str, list[Figures]] = {name: [] for name in names}
+    errors = {}
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(
+            f"{folder}/inputs", **{x.name: data[x.name] for x in graph.input if x.name in data}
+        )
+        trial = Trial(str(model), folder, args.threads, args.seconds)
+        if CACHED in names:
+            run(CACHED, trial._replace(seconds=0))
+        for name in names * args.rounds:
+            if result := run(name, trial):
+                expected = expected or (result[1] if name == BASELINE else [])
+                rounds[name].append(result[0])
+                errors[name] = relative_error(result[1], expected) if expected else np.nan
+    return {
+        name: (Figures(*map(min, zip(*rounds[name], strict=True))), error)
+        for name, error in errors.items()
+    }
 
 
-def draw(results: dict[str, dict[str, Figures]], file: Path) -> None:
+def draw(results: dict[str, dict[str, Figures]], timed: bool, file: Path) -> None:
     import matplotlib.pyplot as plt
 
     plt.rcParams.update({"svg.fonttype": "none", "text.parse_math": False, "font.size": 9})
-    figure, panels = plt.subplots(1, 2, figsize=(9, 5.6), sharey=True, layout="constrained")
-    colours = dict(zip(RUNTIMES, ["#9aa0a6", "#e0a458", "#3d7dca", "#17426f"], strict=True))
-    names = list(next(iter(results.values())))
-    for panel, key, unit, title in zip(
-        panels, ["memory_bytes", "step_ms"], [MIB, 1], ["Memory (MiB)", "Step (ms)"], strict=True
-    ):
+    titles = {"peak": "Whole process at its peak (MiB)"}
+    titles |= {"step_ms": "Step (ms)"} if timed else {"grown": "Above the imports (MiB)"}
+    names = [name for name in RUNTIMES if any(name in row for row in results.values())]
+    size = (9, 1.2 + 0.14 * len(results) * (len(names) + 1))
+    figure, panels = plt.subplots(1, 2, figsize=size, sharey=True, layout="constrained")
+    colours = dict(zip(RUNTIMES, COLOURS, strict=True))
+    height = 1 / (len(names) + 1)
+    for panel, (key, title) in zip(panels, titles.items(), strict=True):
+        baselines = [getattr(row[BASELINE], key) for row in results.values()]
         for index, name in enumerate(names):
-            values = [getattr(row[name], key) for row in results.values()]
-            baselines = [getattr(row[BASELINE], key) for row in results.values()]
-            rows = np.arange(len(results)) + (index - (len(names) - 1) / 2) * 0.2
-            bars = panel.barh(rows, np.divide(values, baselines), 0.2, color=colours[name])
+            values = [getattr(row.get(name), key, np.nan) for row in results.values()]
+            rows = np.arange(len(results)) + (index - (len(names) - 1) / 2) * height
+            bars = panel.barh(rows, np.divide(values, baselines), height, color=colours[name])
             bars.set_label(name if panel is panels[0] else "_")
-            panel.bar_label(bars, [f"{value / unit:.1f}" for value in values], padding=2, size=7)
+            labels = [f"{value:.{int(key == 'step_ms')}f}" for value in values]
+            panel.bar_label(bars, labels, padding=2, size=7)
         panel.set(title=title, xlabel=f"relative to {BASELINE}")
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].set_yticks(range(len(results)), list(results))
@@ -191,39 +186,43 @@ def draw(results: dict[str, dict[str, Figures]], file: Path) -> None:
 
 
 def main() -> int:
+    if sys.argv[1:2] == ["--measure"]:
+        print(json.dumps(measure(sys.argv[2], Trial(*json.loads(sys.argv[3])))))
+        return 0
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("command")
     parser.add_argument("models", type=Path, nargs="+")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=1.0, help="of steps, in each round")
+    parser.add_argument("--seconds", type=float, default=1.0, help="of steps; 0 for memory alone")
+    parser.add_argument("--tolerance", type=float, default=2e-4, help="of the largest output")
     parser.add_argument("--skip", action="append", default=[], choices=list(RUNTIMES)[1:])
     parser.add_argument("--chart", type=Path)
     args = parser.parse_args()
 
-    names = [name for name in RUNTIMES if name not in args.skip]
     results: dict[str, dict[str, Figures]] = {}
-    print(f"{'model':24}{'runtime':25}{'MiB':>8}{'ms':>9}{'ratio':>7}{'error':>9}{'copied':>10}")
+    agree = True
+    print(f"{'model':20}{'runtime':25}   peak  grown private  load ms  step ms  ratio   error")
     for model in args.models:
-        trial = make_trial(args, model)
-        rounds = [[RUNTIMES[name](trial) for name in names] for _ in range(args.rounds)]
-        row = results[model.stem] = dict(
-            zip(names, map(min, zip(*rounds, strict=True)), strict=True)
-        )
-        for name, best in row.items():
-            copied = "" if best.copied_bytes is None else best.copied_bytes
+        row = compare(model, args)
+        if BASELINE not in row:
+            return 1
+        results[model.stem] = {name: best for name, (best, _) in row.items()}
+        for name, (best, error) in row.items():
+            agree &= error <= args.tolerance
             print(
-                f"{model.stem:24}{name:25}{best.memory_bytes / MIB:8.2f}{best.step_ms:9.2f}"
-                f"{best.step_ms / row[BASELINE].step_ms:7.2f}{best.error:9.0e}{copied:10}",
+                f"{model.stem:20}{name:25}{best.peak:7.0f}{best.grown:7.0f}{best.private:8.0f}"
+                f"{best.load_ms:9.0f}{best.step_ms:9.2f}"
+                f"{best.step_ms / row[BASELINE][0].step_ms:7.2f}{error:8.0e}",
                 flush=True,
             )
-    for name in names[1:]:
-        ratios = [row[name].step_ms / row[BASELINE].step_ms for row in results.values()]
-        print(f"{name}: {statistics.geometric_mean(ratios):.3f} of {BASELINE}'s time")
+    for name in list(RUNTIMES)[1:]:
+        if pairs := [(row[name], row[BASELINE]) for row in results.values() if name in row]:
+            peak = statistics.geometric_mean(ours.peak / base.peak for ours, base in pairs)
+            step = statistics.geometric_mean(ours.step_ms / base.step_ms for ours, base in pairs)
+            print(f"{name}: {peak:.2f} of {BASELINE}'s peak, and {step:.2f} of its time")
     if args.chart:
-        draw(results, args.chart)
-    errors = [figures.error for row in results.values() for figures in row.values()]
-    return 0 if all(error <= TOLERANCE for error in errors) else 1
+        draw(results, args.seconds > 0, args.chart)
+    return 0 if agree else 1
 
 
 if __name__ == "__main__":
