@@ -2,6 +2,7 @@
 // beside its kernels or in passes/, and declared only here, so that adding one compiles little.
 #include "aliquot/runtime/pass.h"
 #include "ops/support/rewriter.h"
+#include "runtime/weights/weight_cache.h"
 
 namespace aliquot::ops {
 
@@ -53,6 +54,7 @@ void RegisterBlockedOps();
 void RegisterConvolutions();
 void RegisterProducts();
 void RegisterTiedTables();
+std::string DescribePacking();
 
 NodePass FoldAffineIntoConv;
 NodePass FuseEpilogue;
@@ -142,6 +144,7 @@ void RegisterPasses() {
       {"cut", kCut, 0, cut::ChooseCuts},
   };
   for (const Pass& pass : passes) RegisterPass(pass);
+  internal::RegisterPackingCondition(dnn::DescribePacking);
 }
 
 const bool kBuiltinsRegistered = (RegisterFamilies(), RegisterPasses(), true);

@@ -74,6 +74,13 @@ simd_sources = files(
 simd_lib = static_library('aliquot-simd-static', simd_sources,
                           dependencies: [core_dep, runtime_deps], override_options: ['unity=off'])
 
+runtime_sources += custom_target(
+  input: runtime_sources + simd_sources,
+  output: 'source_checksum.cc',
+  command: ['sh', files('../runtime/weights/checksum_sources.sh'), meson.project_source_root(),
+            '@OUTPUT@'],
+)
+
 # Nothing calls builtin.cc, which registers the ops, so every object is linked.
 runtime_lib = static_library('aliquot-runtime-static', runtime_sources, link_with: simd_lib,
                              cpp_pch: precompiled, dependencies: [core_dep, runtime_deps])

@@ -23,6 +23,7 @@ gtests = {
   'runtime': [runtime_dep, files(
     'runtime/hazards_test.cc',
     'runtime/model_test.cc',
+    'runtime/weights_test.cc',
   )],
   'onnx': [runtime_dep, files(
     'runtime/onnx/conformance_test.cc',

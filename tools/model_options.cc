@@ -55,6 +55,10 @@ void AddModelFlags(CLI::App& command, ModelFlags& flags) {
   };
   add_size("--memory-limit", options.memory_limit,
            "Cut until a step's tensors fit, as in 5.5MiB; weights, inputs and outputs aside");
+  add_size("--total-memory-limit", options.total_memory_limit,
+           "The same for a step's tensors with the weights, the state and the plans");
+  command.add_option("--cache-dir", options.cache_dir, "Keep packed weights here, and map them")
+      ->type_name("DIR");
   add_size("--bucket-bytes", options.bucket_bytes, "The most that one merged all-reduce holds");
   add_list("--coalesce", options.coalesce_ops, "OP",
            "Also merge parallel nodes of this coefficient-wise op");

@@ -46,6 +46,7 @@ struct Session {
   std::vector<std::string> random_inputs;
   double load_ms = 0;
   std::vector<double> step_ms;
+  std::vector<double> plan_ms;
   std::vector<Tensor> outputs;
   bool owns_output_dir = true;  // Of the ranks that name one folder, the first writes to it.
 };

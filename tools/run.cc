@@ -34,8 +34,14 @@ Json ReportJson(const Session& session, const StepStats& stats) {
           {"output_copied_bytes", stats.output_copied_bytes},
           {"forwarded", stats.forwarded},
           {"collectives", stats.collectives},
+          {"weight_bytes", stats.weight_bytes},
+          {"mapped_bytes", stats.mapped_bytes},
+          {"state_bytes", stats.state_bytes},
+          {"cache_bytes", stats.cache_bytes},
+          {"resident_bytes", stats.resident_bytes},
           {"load_ms", session.load_ms},
           {"step_ms", session.step_ms},
+          {"plan_ms", session.plan_ms},
           {"random_inputs", session.random_inputs},
           {"outputs", std::move(outputs)}};
 }
@@ -57,6 +63,14 @@ void PrintReport(const Session& session, const StepStats& stats) {
               << session.outputs[i].dtype() << session.outputs[i].shape() << '\n';
   }
   std::cout << '\n';
+  line("process", size(stats.resident_bytes),
+       "resident at its peak, with code, inputs and outputs");
+  line("weights", size(stats.weight_bytes), "in the process's own memory");
+  if (stats.mapped_bytes > 0) {
+    line("mapped", size(stats.mapped_bytes), "weights, which are shared and resident once read");
+  }
+  if (stats.state_bytes > 0) line("state", size(stats.state_bytes), "as far as it is written");
+  line("caches", size(stats.cache_bytes), "of plans and generated code");
   line("arena", size(stats.arena_bytes), "planned, for activations and scratch");
   line("unplanned", size(stats.unplanned_bytes), "at most, from anywhere else");
   line("live", size(stats.live_bytes), "at most: the lower bound for this schedule");
@@ -67,7 +81,8 @@ void PrintReport(const Session& session, const StepStats& stats) {
          Text("all-reduces, over ", session.ranks, " ranks"));
   }
   line("load", time(session.load_ms), "to read, fold and pack");
-  line("first step", time(session.step_ms[0]), "with planning and code generation");
+  line("first step", time(session.step_ms[0]),
+       Text("of which ", time(session.plan_ms[0]), " to plan and generate code"));
   std::vector<double> later(session.step_ms.begin() + 1, session.step_ms.end());
   if (later.empty()) return;
   std::ranges::sort(later);

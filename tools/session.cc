@@ -15,7 +15,7 @@
 #include "aliquot/ops/collective/job.h"
 #include "aliquot/runtime/onnx/import.h"
 #include "ops/support/fingerprint.h"
-#include "runtime/formats/model_file.h"
+#include "runtime/execute/load.h"
 #include "runtime/formats/npy.h"
 #include "runtime/graph/dim_names.h"
 #include "tools/model_options.h"
@@ -95,21 +95,15 @@ absl::StatusOr<bool> OwnsOutputDir(const ModelFlags& flags, Job& job) {
   return std::ranges::count(all.values<int64_t>().first(job.rank()), own[job.rank()]) == 0;
 }
 
-// `sources` gets the path of every file of the model and its feeds.
-absl::StatusOr<Graph> ImportAsFlagsAsk(const ModelFlags& flags, int rank,
-                                       std::vector<std::string>& sources) {
-  ALIQUOT_ASSIGN_OR_RETURN(const Pairs files, ParsePairs(flags.inputs, "--input"));
-  internal::ImportOptions options{
-      .fetches = flags.fetches, .invents_other_feeds = true, .external_files = &sources};
+// `files` has the path of each feed.
+internal::ImportOptions ImportOptionsFor(const ModelFlags& flags, const Pairs& files, int rank) {
+  internal::ImportOptions options{.fetches = flags.fetches, .invents_other_feeds = true};
   for (const auto& [name, file] : files) options.feeds.push_back(name);
-  options.type_of_feed = [&](const std::string& name) -> absl::StatusOr<DType> {
+  options.type_of_feed = [files, rank](const std::string& name) -> absl::StatusOr<DType> {
     ALIQUOT_ASSIGN_OR_RETURN(const Tensor feed, ReadFeed(ForRank(files.at(name), rank)));
     return feed.dtype();
   };
-  absl::StatusOr<Graph> graph = internal::ImportModel(flags.path, options);
-  sources.push_back(flags.path);
-  for (const auto& [name, file] : files) sources.push_back(ForRank(file, rank));
-  return graph;
+  return options;
 }
 
 using Sizes = std::map<std::string, int64_t>;
@@ -209,12 +203,19 @@ absl::StatusOr<Answer> LoadAndUse(const ModelFlags& flags, Job& job,
   if (job.has_window()) options.allocator = &job.allocator();
   ALIQUOT_ASSIGN_OR_RETURN(const bool owns_output_dir, OwnsOutputDir(flags, job));
   const Clock::time_point start = Clock::now();
+  ALIQUOT_ASSIGN_OR_RETURN(const Pairs files, ParsePairs(flags.inputs, "--input"));
   std::vector<std::string> sources;
-  ALIQUOT_ASSIGN_OR_RETURN(Graph graph, ImportAsFlagsAsk(flags, job.rank(), sources));
+  internal::ImportOptions import = ImportOptionsFor(flags, files, job.rank());
+  import.external_files = &sources;
+  ALIQUOT_ASSIGN_OR_RETURN(Model model,
+                           internal::LoadModel(flags.path, import, std::move(options)));
+  for (const std::string& warning : model.warnings()) {
+    std::cerr << "aliquot: warning: " << Printable(warning) << '\n';
+  }
+  sources.push_back(flags.path);
+  for (const auto& [name, file] : files) sources.push_back(ForRank(file, job.rank()));
   ALIQUOT_RETURN_IF_ERROR(CheckTraceIsApart(TracePath(flags, job.rank(), job.size()), sources));
-  absl::StatusOr<Model> model = Model::Create(std::move(graph), std::move(options));
-  ALIQUOT_RETURN_IF_ERROR(Annotate(model.status(), flags.path));
-  Session session{flags, job.rank(), job.size(), *std::move(model)};
+  Session session{flags, job.rank(), job.size(), std::move(model)};
   session.owns_output_dir = owns_output_dir;
   session.load_ms = MillisecondsSince(start);
   ALIQUOT_RETURN_IF_ERROR(MakeFeeds(session));
@@ -224,8 +225,8 @@ absl::StatusOr<Answer> LoadAndUse(const ModelFlags& flags, Job& job,
 }  // namespace
 
 absl::StatusOr<Graph> LoadGraph(const ModelFlags& flags, int rank) {
-  std::vector<std::string> sources;
-  return ImportAsFlagsAsk(flags, rank, sources);
+  ALIQUOT_ASSIGN_OR_RETURN(const Pairs files, ParsePairs(flags.inputs, "--input"));
+  return internal::ImportModel(flags.path, ImportOptionsFor(flags, files, rank));
 }
 
 absl::StatusOr<StepStats> Session::RunSteps(EventSink* watcher) {
@@ -245,6 +246,7 @@ absl::StatusOr<StepStats> Session::RunSteps(EventSink* watcher) {
     ALIQUOT_RETURN_IF_ERROR(Annotate(result.status(), flags.path));
     outputs = std::move(result->outputs);
     stats = result->stats;
+    plan_ms.push_back(stats.plan_ms);
   }
   // The outputs are written even if the trace could not be.
   absl::Status status = recorder ? recorder->Close() : absl::OkStatus();

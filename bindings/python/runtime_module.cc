@@ -4,7 +4,7 @@
 #include "aliquot/allocator/status.h"
 #include "aliquot/runtime/model.h"
 #include "bindings/python/tensor_object.h"
-#include "runtime/formats/model_file.h"
+#include "runtime/execute/load.h"
 
 namespace aliquot::python {
 namespace {
@@ -24,22 +24,30 @@ const Model& ToModel(PyObject* capsule) {
 
 Object Load(PyObject* args) {
   const char* path = nullptr;
-  PyObject *feeds = nullptr, *fetches = nullptr, *limit = nullptr;
+  const char* cache_dir = nullptr;
+  PyObject *feeds = nullptr, *fetches = nullptr, *limit = nullptr, *total_limit = nullptr;
+  PyObject* allocator = nullptr;
   int prefer_memory = 0, alias = 0, forward = 0, plan = 0;
   ModelOptions options;
-  Parse(args, "yOOipOppp", &path, &feeds, &fetches, &options.threads, &prefer_memory, &limit,
-        &alias, &forward, &plan);
+  Parse(args, "yOOipOOyOppp", &path, &feeds, &fetches, &options.threads, &prefer_memory, &limit,
+        &total_limit, &cache_dir, &allocator, &alias, &forward, &plan);
   options.prefer = prefer_memory != 0 ? Prefer::kMemory : Prefer::kSpeed;
   options.memory_limit = ToOptionalInt(limit);
+  options.total_memory_limit = ToOptionalInt(total_limit);
+  options.cache_dir = cache_dir;
+  if (allocator != Py_None) {
+    options.allocator =
+        static_cast<Allocator*>(PyCapsule_GetPointer(allocator, "aliquot.Allocator"));
+    if (options.allocator == nullptr) throw Raised();
+    options.weight_allocator = options.allocator;
+  }
   options.alias = alias != 0;
   options.forward = forward != 0;
   options.plan = plan != 0;
   const internal::ImportOptions names{ToVector(feeds, ToName), ToVector(fetches, ToName)};
 
-  auto model = std::make_unique<Model>(ValueOrRaise(WithoutGil([&]() -> absl::StatusOr<Model> {
-    ALIQUOT_ASSIGN_OR_RETURN(Graph graph, internal::ImportModel(path, names));
-    return Model::Create(std::move(graph), options);
-  })));
+  auto model = std::make_unique<Model>(
+      ValueOrRaise(WithoutGil([&] { return internal::LoadModel(path, names, options); })));
   Object capsule = Own(PyCapsule_New(model.get(), kModelCapsule, [](PyObject* self) {
     delete static_cast<Model*>(PyCapsule_GetPointer(self, kModelCapsule));
   }));
@@ -57,8 +65,9 @@ Object Describe(PyObject* args) {
   PyObject* capsule = nullptr;
   Parse(args, "O", &capsule);
   const Model& model = ToModel(capsule);
-  return Build("(OO)", ToTuple(model.inputs(), FromInput).get(),
-               ToTuple(model.output_names(), FromText).get());
+  return Build("(OOO)", ToTuple(model.inputs(), FromInput).get(),
+               ToTuple(model.output_names(), FromText).get(),
+               ToTuple(model.warnings(), FromText).get());
 }
 
 // Keeps arrays from being resized or freed while a step borrows them.
@@ -98,8 +107,10 @@ Object Run(PyObject* args) {
 
   const StepResult result = ValueOrRaise(WithoutGil([&] { return model.Run(feeds, options); }));
   const StepStats& stats = result.stats;
-  return Build("(O(kkkkl))", ToTuple(result.outputs, FromTensor).get(), stats.arena_bytes,
-               stats.unplanned_bytes, stats.live_bytes, stats.copied_bytes, stats.forwarded);
+  return Build("(O(kkkklkkkkkd))", ToTuple(result.outputs, FromTensor).get(), stats.arena_bytes,
+               stats.unplanned_bytes, stats.live_bytes, stats.copied_bytes, stats.forwarded,
+               stats.weight_bytes, stats.mapped_bytes, stats.state_bytes, stats.cache_bytes,
+               stats.resident_bytes, stats.plan_ms);
 }
 
 Object Trim(PyObject* args) {

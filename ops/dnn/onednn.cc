@@ -192,6 +192,9 @@ class OneDnnPrimitive final : public GeneratedPrimitive {
 
   size_t scratch_bytes() const override { return scratch_bytes_; }
   size_t bytes() const override { return bytes_; }
+  size_t ungenerated_bytes() const override {
+    return kGeneratedBytes - std::min<size_t>(kGeneratedBytes, bytes_);
+  }
 
   void Run(const float* source, const float* weights, const float* bias, float* destination,
            std::byte* scratch) const override {

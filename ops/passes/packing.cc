@@ -6,6 +6,9 @@
 #include "ops/support/rewriter.h"
 #include "ops/support/support.h"
 
+// After simd.h, which chooses the targets.
+#include <hwy/targets.h>
+
 namespace aliquot::ops::dnn {
 namespace {
 
@@ -158,6 +161,10 @@ void FoldAffineIntoConv(Rewriter& at) {
   }
   at.node().name = conv->name;
   at.Finish("Conv", {conv->inputs[0], weights, shift}, conv->attributes);
+}
+
+std::string DescribePacking() {
+  return Text(hwy::SupportedTargets(), " ", BlockSize(), " ", PanelWidth());
 }
 
 void PackWeights(Rewriter& at) {

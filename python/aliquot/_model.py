@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from aliquot._sizes import parse_size
 
@@ -21,14 +22,36 @@ class Input(NamedTuple):
     required: bool
 
 
-class StepStats(NamedTuple):
-    """What one step did, as ``aliquot run --json`` reports it."""
-
+class _StepCounts(NamedTuple):
     arena_bytes: int
     unplanned_bytes: int
     live_bytes: int
     copied_bytes: int
     forwarded: int
+
+
+class StepStats(_StepCounts):
+    """What one step did, as ``aliquot run --json`` reports it.
+
+    As a tuple it has the five counts of the step itself. The rest go by name, as in `os.stat`.
+    """
+
+    weight_bytes: int = 0
+    mapped_bytes: int = 0
+    state_bytes: int = 0
+    cache_bytes: int = 0
+    resident_bytes: int = 0
+    plan_ms: float = 0.0
+
+    @classmethod
+    def _of(cls, values: Sequence[Any]) -> Self:
+        stats = cls(*values[: len(cls._fields)])
+        vars(stats).update(zip(StepStats.__annotations__, values[len(stats) :], strict=True))
+        return stats
+
+    def __repr__(self) -> str:
+        named = self._asdict() | vars(self)
+        return f"StepStats({', '.join(f'{name}={value}' for name, value in named.items())})"
 
 
 class Outputs(dict[str, "NDArray[Any]"]):
@@ -54,6 +77,7 @@ class Model:
     `fetch` names other outputs than the graph's, and `feed` the tensors of a GraphDef that are to
     be inputs. The rest are the options of ``aliquot run``. Raises OSError if the file cannot be
     opened, ValueError if it is malformed, and NotImplementedError if it needs what aliquot lacks.
+    A model that is made while aliquot is installed takes its memory from that installation.
     """
 
     inputs: tuple[Input, ...]
@@ -68,11 +92,13 @@ class Model:
         threads: int = 1,
         prefer: Literal["speed", "memory"] = "speed",
         memory_limit: int | str | None = None,
+        total_memory_limit: int | str | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
         alias: bool = True,
         forward: bool = True,
         plan: bool = True,
     ) -> None:
-        from aliquot import _runtime
+        from aliquot import _core, _runtime
 
         if prefer not in ("speed", "memory"):
             raise ValueError(f"prefer is 'speed' or 'memory', not {prefer!r}")
@@ -84,11 +110,16 @@ class Model:
             threads,
             prefer == "memory",
             None if memory_limit is None else parse_size(memory_limit),
+            None if total_memory_limit is None else parse_size(total_memory_limit),
+            os.fsencode(cache_dir or ""),
+            _core.allocator(),
             alias,
             forward,
             plan,
         )
-        inputs, self.output_names = _runtime.describe(self._model)
+        inputs, self.output_names, troubles = _runtime.describe(self._model)
+        for trouble in troubles:
+            warnings.warn(trouble, RuntimeWarning, stacklevel=2)
         self.inputs = tuple(
             Input(name, dtype, shape and _named(shape, names), required)
             for name, dtype, shape, names, required in inputs
@@ -123,7 +154,7 @@ class Model:
             (name, out[name] if name in out else numpy.asarray(memoryview(tensor)))
             for name, tensor in zip(self.output_names, tensors, strict=True)
         )
-        outputs.stats = StepStats(*stats)
+        outputs.stats = StepStats._of(stats)
         return outputs
 
     def trim(self) -> int:

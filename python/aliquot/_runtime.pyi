@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from typing import Any
 
 from aliquot._core import Tensor
 
@@ -9,6 +10,9 @@ def load(
     threads: int,
     prefer_memory: bool,
     memory_limit: int | None,
+    total_memory_limit: int | None,
+    cache_dir: bytes,
+    allocator: object | None,
     alias: bool,
     forward: bool,
     plan: bool,
@@ -17,7 +21,9 @@ def load(
 def describe(
     model: object, /
 ) -> tuple[
-    tuple[tuple[str, str, tuple[int, ...] | None, tuple[str, ...], bool], ...], tuple[str, ...]
+    tuple[tuple[str, str, tuple[int, ...] | None, tuple[str, ...], bool], ...],
+    tuple[str, ...],
+    tuple[str, ...],
 ]: ...
 def run(
     model: object,
@@ -25,5 +31,5 @@ def run(
     arrays: Sequence[tuple[str, object]],
     buffers: Sequence[tuple[str, object] | None],
     /,
-) -> tuple[tuple[Tensor, ...], tuple[int, int, int, int, int]]: ...
+) -> tuple[tuple[Tensor, ...], tuple[Any, ...]]: ...
 def trim(model: object, /) -> int: ...

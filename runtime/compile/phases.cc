@@ -66,5 +66,13 @@ absl::Status RunPhase(Phase phase, Graph& graph, const ModelOptions& options) {
   return lowering ? Settle(graph, options.threads) : absl::OkStatus();
 }
 
+std::string NamesOfLoadPasses() {
+  std::string names;
+  for (const Phase phase : {Phase::kLower, Phase::kSimplify}) {
+    for (const Pass& pass : PassesOf(phase)) names += pass.name + "\n";
+  }
+  return names;
+}
+
 }  // namespace internal
 }  // namespace aliquot

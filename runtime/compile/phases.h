@@ -11,4 +11,7 @@ absl::Status Settle(Graph& graph, int threads);
 // Runs the phase's passes, and leaves the graph settled.
 absl::Status RunPhase(Phase phase, Graph& graph, const ModelOptions& options);
 
+// Those of kLower and kSimplify, in order.
+std::string NamesOfLoadPasses();
+
 }  // namespace aliquot::internal

@@ -1,21 +1,15 @@
 #include "aliquot/runtime/model.h"
 
 #include <algorithm>
-#include <set>
 
-#include "runtime/compile/phases.h"
 #include "runtime/execute/model_state.h"
+#include "runtime/execute/resident.h"
 #include "runtime/execute/step.h"
 #include "runtime/graph/dim_names.h"
-#include "runtime/graph/graph_index.h"
-#include "runtime/graph/normalize.h"
-#include "runtime/graph/prepare.h"
 
 namespace aliquot {
 namespace internal {
 namespace {
-
-constexpr int kMaxThreads = 1024;
 
 std::string DescribeShape(const Model::Input& input) {
   std::string text;
@@ -83,42 +77,6 @@ absl::Status CheckOutputBuffers(const Program& program, const std::vector<Tensor
                  "' overlap");
 }
 
-absl::Status Load(ModelState& model) {
-  const ThreadCount threads(model.options.threads);
-  Graph& graph = model.graph;
-  if (graph.outputs.empty()) return Invalid("the graph has no outputs");
-  ALIQUOT_RETURN_IF_ERROR(SortAndPrune(graph));
-  for (const ValueId output : graph.outputs)
-    model.output_names.push_back(graph.values[output].name);
-  for (Value& value : graph.values) {
-    value.type.reset();
-    if (value.constant) value.type = TensorType{value.constant.dtype(), value.constant.shape()};
-  }
-  ALIQUOT_RETURN_IF_ERROR(RunPhase(Phase::kLower, graph, model.options));
-  ALIQUOT_RETURN_IF_ERROR(RunPhase(Phase::kSimplify, graph, model.options));
-
-  const GraphIndex index(graph);
-  std::set<std::string_view> names;
-  std::vector<Shape> fixed_shapes;
-  for (const GraphInput& input : graph.inputs) {
-    const std::string& name = graph.values[input.value].name;
-    if (!names.insert(name).second) return Invalid("two inputs have the name '", name, "'");
-    const bool read = !index.readers(input.value).empty() || index.is_output(input.value);
-    model.input_is_read.push_back(read);
-    model.inputs.push_back(
-        {name, input.dtype, input.shape, input.dim_names, read && !input.fallback});
-    if (!read) {
-      fixed_shapes.emplace_back();
-    } else if (input.shape && std::ranges::count(*input.shape, kAnyDim) == 0) {
-      fixed_shapes.push_back(*input.shape);
-    }
-  }
-  // With fixed shapes, whatever is wrong with the graph can be said now.
-  if (fixed_shapes.size() < graph.inputs.size()) return absl::OkStatus();
-  const absl::Status status = model.ProgramFor(std::move(fixed_shapes)).status();
-  return absl::IsResourceExhausted(status) ? absl::OkStatus() : status;
-}
-
 }  // namespace
 
 absl::StatusOr<std::vector<const Tensor*>> ModelState::MatchFeeds(const Feeds& feeds) const {
@@ -165,10 +123,10 @@ absl::StatusOr<std::shared_ptr<const Program>> ModelState::ProgramFor(std::vecto
 
 absl::StatusOr<StepResult> ModelState::Run(const Feeds& feeds, const RunOptions& run) {
   ALIQUOT_ASSIGN_OR_RETURN(const std::vector<const Tensor*> matched, MatchFeeds(feeds));
-  ALIQUOT_ASSIGN_OR_RETURN(const Planned planned,
-                           plans.For(graph, matched, arenas.largest_bytes()));
-  ALIQUOT_RETURN_IF_ERROR(CheckOutputBuffers(*planned.program, run.outputs, feeds));
-  return Run(planned, matched, run);
+  const absl::StatusOr<Planned> planned = plans.For(graph, matched, arenas.largest_bytes());
+  if (!planned.ok()) return total_limit.Explain(planned.status());
+  ALIQUOT_RETURN_IF_ERROR(CheckOutputBuffers(*planned->program, run.outputs, feeds));
+  return Run(*planned, matched, run);
 }
 
 absl::StatusOr<StepResult> ModelState::Run(const Program& program, const Feeds& feeds,
@@ -181,6 +139,7 @@ absl::StatusOr<StepResult> ModelState::Run(const Program& program, const Feeds& 
 absl::StatusOr<StepResult> ModelState::Run(const Planned& planned,
                                            std::span<const Tensor* const> feeds,
                                            const RunOptions& run) {
+  ALIQUOT_RETURN_IF_ERROR(total_limit.Check(planned.program->arena_bytes, plans.bytes()));
   ALIQUOT_ASSIGN_OR_RETURN(StoragePin arena, arenas.Take(planned.program->arena_bytes));
   const ThreadCount threads(options.threads);
   const CodeCache::Scope code(plans.code());
@@ -188,28 +147,17 @@ absl::StatusOr<StepResult> ModelState::Run(const Planned& planned,
       Step::Run(*planned.program, options, feeds, run, {next_step++, arena, &scopes});
   arenas.GiveBack(std::move(arena));
   if (code.grew()) plans.Shrink();
-  if (result.ok()) {
-    result->stats.plan_ms = planned.milliseconds + code.generating_ms();
-    result->stats.cache_bytes = plans.bytes();
-  }
+  if (!result.ok()) return total_limit.Explain(result.status());
+  StepStats& stats = result->stats;
+  stats.plan_ms = planned.milliseconds + code.generating_ms();
+  stats.cache_bytes = plans.bytes();
+  stats.weight_bytes = weight_bytes;
+  stats.mapped_bytes = mapped_bytes;
+  stats.resident_bytes = PeakResidentBytes();
   return result;
 }
 
 }  // namespace internal
-
-absl::StatusOr<Model> Model::Create(Graph graph, ModelOptions options) {
-  if (options.threads < 1 || options.threads > internal::kMaxThreads) {
-    return Invalid("the number of threads is ", options.threads, ", not from 1 to ",
-                   internal::kMaxThreads);
-  }
-  if (options.allocator == nullptr) return Invalid("the allocator is null");
-  if (options.max_cached_plans < 1) return Invalid("max_cached_plans must be at least 1");
-  auto state = std::make_unique<internal::ModelState>();
-  state->options = std::move(options);
-  state->graph = std::move(graph);
-  ALIQUOT_RETURN_IF_ERROR(internal::Catching([&] { return internal::Load(*state); }));
-  return Model(std::move(state));
-}
 
 Model::Model(std::unique_ptr<internal::ModelState> state) : state_(std::move(state)) {}
 Model::Model(Model&&) noexcept = default;

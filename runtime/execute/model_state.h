@@ -8,12 +8,14 @@
 #include "runtime/compile/program.h"
 #include "runtime/execute/arena_pool.h"
 #include "runtime/execute/plan_cache.h"
+#include "runtime/execute/total_limit.h"
 
 namespace aliquot::internal {
 
 // Thread-safe.
 struct ModelState {
   static ModelState& Of(const Model& model) { return *model.state_; }
+  static Model Wrap(std::unique_ptr<ModelState> state) { return Model(std::move(state)); }
 
   // The program that Run would use for these feeds.
   absl::StatusOr<std::shared_ptr<const Program>> ProgramFor(const Feeds& feeds);
@@ -33,6 +35,10 @@ struct ModelState {
   std::vector<Model::Input> inputs;
   std::vector<bool> input_is_read;
   std::vector<std::string> output_names;
+  std::vector<std::string> warnings;
+  size_t weight_bytes = 0;
+  size_t mapped_bytes = 0;
+  TotalLimit total_limit;
   ScopedAllocatorMgr scopes;
   std::atomic<int64_t> next_step = 0;
   PlanCache plans{options};

@@ -41,6 +41,13 @@ void CodeCache::Generate(absl::FunctionRef<void()> generate) {
   current_code_scope->grew_ = true;
 }
 
+size_t CodeCache::UngeneratedBytes() {
+  const Lock lock(mutex_);
+  size_t bytes = 0;
+  for (const auto& [key, entry] : entries_) bytes += entry.code->ungenerated_bytes();
+  return bytes;
+}
+
 void CodeCache::Shrink(size_t idle_bytes, size_t all_bytes) {
   const Lock lock(mutex_);
   struct Idle {

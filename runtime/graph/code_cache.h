@@ -18,6 +18,8 @@ class GeneratedCode {
   virtual ~GeneratedCode() = default;
   // About what it keeps resident now. Thread-safe.
   virtual size_t bytes() const = 0;
+  // What that will grow by when it first runs.
+  virtual size_t ungenerated_bytes() const { return 0; }
 };
 
 // Thread-safe. Code lives while the cache or a kernel holds it.
@@ -57,6 +59,7 @@ class CodeCache {
   // `idle_bytes` and all code at most `all_bytes`, or none is left.
   void Shrink(size_t idle_bytes, size_t all_bytes);
   size_t bytes() const { return bytes_; }  // As of the last Shrink.
+  size_t UngeneratedBytes();
 
  private:
   struct Entry {

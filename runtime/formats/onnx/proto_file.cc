@@ -269,14 +269,11 @@ absl::StatusOr<Tensor> ProtoFile::Load(const TensorProto& proto) {
     return Invalid("its data is not of its type, ", dtype);
   }
   ALIQUOT_RETURN_IF_ERROR(CheckLength(dtype, shape, bytes, extent.bytes));
-  return file_.ReadTensor(extent.offset, dtype, shape);
+  return pool_.Read(file_, extent.offset, dtype, shape);
 }
 
 std::vector<std::string> ProtoFile::ExternalFiles() const {
-  std::vector<std::string> paths;
-  paths.reserve(external_bytes_read_.size());
-  for (const auto& [path, bytes] : external_bytes_read_) paths.push_back(path);
-  return paths;
+  return {external_paths_.begin(), external_paths_.end()};
 }
 
 absl::StatusOr<Tensor> ProtoFile::LoadExternal(const TensorProto& proto, DType dtype,
@@ -305,7 +302,8 @@ absl::StatusOr<Tensor> ProtoFile::LoadExternal(const TensorProto& proto, DType d
       return Invalid("tensors take more than ", kMaxExternalReuse, " times the file's size");
     }
     read_so_far += bytes;
-    return file.ReadTensor(offset, dtype, shape);
+    external_paths_.insert(FolderOf(path_) + location);
+    return pool_.Read(file, offset, dtype, shape);
   }();
   if (tensor.ok()) return tensor;
   return Annotate(tensor.status(), "external data '", location, "'");

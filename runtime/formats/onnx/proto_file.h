@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -9,6 +10,7 @@
 #include <onnx/onnx_pb.h>
 
 #include "runtime/formats/file.h"
+#include "runtime/formats/tensor_pool.h"
 
 namespace aliquot::internal {
 
@@ -49,6 +51,8 @@ class ProtoFile {
   InputFile file_;
   std::map<const onnx::TensorProto*, Extent> extents_;
   std::map<std::string, uint64_t> external_bytes_read_;  // By real path.
+  std::set<std::string> external_paths_;                 // As the model names them.
+  TensorPool pool_;
 };
 
 }  // namespace aliquot::internal

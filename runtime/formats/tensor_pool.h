@@ -1,0 +1,24 @@
+// Reads tensors from files, so that equal ones are never in memory twice.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "runtime/formats/file.h"
+
+namespace aliquot::internal {
+
+// It holds on to what it has read. Used by one thread.
+class TensorPool {
+ public:
+  // As InputFile::ReadTensor, but a large tensor may share its bytes with one that was read before.
+  absl::StatusOr<Tensor> Read(const InputFile& file, uint64_t offset, DType dtype,
+                              const Shape& shape);
+
+ private:
+  // By size, and by some bytes from the middle. The newest is last.
+  std::map<std::pair<size_t, std::string>, std::vector<Tensor>> similar_;
+};
+
+}  // namespace aliquot::internal

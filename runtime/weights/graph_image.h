@@ -1,0 +1,40 @@
+// A graph as bytes, for the weight cache: an index, and apart from it the data of the tensors. It
+// is no stored format, and only the build that wrote it may read it.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "aliquot/runtime/graph.h"
+
+namespace aliquot::internal {
+
+// A model's graph after the passes that need no shapes.
+struct PackedGraph {
+  Graph graph;
+  std::vector<std::string> output_names;  // As they were before the passes.
+  std::vector<std::string> sources;       // The files that it was read from, the model's first.
+  size_t mapped_bytes = 0;                // Not 0 if its tensors lie in the cache.
+};
+
+struct GraphImage {
+  struct Piece {
+    size_t offset;  // In the data. They rise.
+    std::span<const std::byte> bytes;
+  };
+  std::string index;
+  std::vector<Piece> pieces;  // They point into the graph. Tensors that share bytes have one.
+  size_t data_bytes = 0;
+};
+GraphImage EncodeGraph(const PackedGraph& packed);
+
+// The tensors borrow `data`, which is aligned to kAlignment, and keep `owner`. Absent if the index
+// leads out of either.
+std::optional<PackedGraph> DecodeGraph(std::string_view index, std::span<const std::byte> data,
+                                       std::shared_ptr<const void> owner);
+
+}  // namespace aliquot::internal

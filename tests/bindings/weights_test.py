@@ -1,0 +1,256 @@
+"""What a model makes its process hold: the reported sizes, the limits and the weight cache."""
+
+import json
+import os
+import re
+import resource
+import shutil
+import subprocess
+
+import aliquot
+import pytest
+
+np = pytest.importorskip("numpy")
+onnx = pytest.importorskip("onnx")
+
+MIB = 1 << 20
+HELD = ["weight_bytes", "state_bytes", "cache_bytes", "arena_bytes", "unplanned_bytes"]
+
+
+def save(path, text, weights, **options):
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> g {text}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(v, k) for k, v in weights.items())
+    onnx.save(model, path, **options)
+    return path
+
+
+def integers(*shape, seed=0):
+    """Sums of their products are exact in any order."""
+    return np.random.default_rng(seed).integers(-3, 4, shape, np.int8).astype(np.float32)
+
+
+@pytest.fixture(scope="module")
+def decoder(tmp_path_factory):
+    """A tied table of 64 MiB whose sizes need padding, two equal layers, and a causal mask."""
+    text = """(int64[n] ids) => (float[1, ?] logits, float[n, ?] rows) {
+        rows = Gather(table, ids)
+        wide = MatMul(rows, first)
+        same = MatMul(rows, second)
+        keys = Transpose(same)
+        scores = MatMul(wide, keys)
+        size = Shape(scores)
+        ones = ConstantOfShape <value = float[1] {1}> (size)
+        mask = Trilu(ones)
+        masked = Mul(scores, mask)
+        top = ReduceMax(masked)
+        sign = Sign(top)
+        last = ReduceMax <axes = [0]> (rows)
+        signed = Mul(last, sign)
+        logits = Gemm <transB = 1> (signed, table)
+    }"""
+    layer = integers(250, 4000, seed=1)
+    weights = {"table": integers(67_000, 250), "first": layer, "second": layer}
+    return save(tmp_path_factory.mktemp("decoder") / "decoder.onnx", text, weights), weights
+
+
+@pytest.fixture
+def small(tmp_path):
+    def write(seed=0, rows=4, **options):
+        text = f"(float[{rows}, 200] x) => (float[?, ?] y) {{ h = MatMul(x, w) y = ReduceMax(h) }}"
+        return save(tmp_path / "small.onnx", text, {"w": integers(200, 300, seed=seed)}, **options)
+
+    return write
+
+
+def check(path, seed=0, **options):
+    x = integers(4, 200, seed=9)
+    outputs = aliquot.Model(path, **options).run({"x": x})
+    assert outputs["y"].item() == (x @ integers(200, 300, seed=seed)).max()
+    return outputs.stats
+
+
+@pytest.fixture
+def command(build, tmp_path):
+    def start(*words, env=None, **options):
+        return subprocess.run(
+            [build / "aliquot", "run", "--json", *words],
+            cwd=tmp_path,
+            env=os.environ | (env or {}),
+            capture_output=True,
+            text=True,
+            timeout=120,
+            **options,
+        )
+
+    return start
+
+
+PRELUDE = """
+    import json, sys, numpy as np, aliquot, aliquot._runtime
+    def status(key):
+        return int(open("/proc/self/status").read().split(key + ":")[1].split()[0]) << 10
+"""
+
+
+def test_the_sizes_add_up_to_the_growth_of_the_process(run, decoder):
+    script = """
+    before = status("VmRSS")
+    model = aliquot.Model(sys.argv[1])
+    print(json.dumps({"loading": status("VmHWM") - before}))
+    for lengths in ([1500] * 2, [*range(3, 300, 7), 1600]):
+        for length in lengths:
+            stats = model.run({"ids": np.arange(length)}).stats
+        sizes = {"grown": status("VmRSS") - before, "peak": status("VmHWM")}
+        print(json.dumps(stats._asdict() | vars(stats) | sizes))
+    """
+    output = run(PRELUDE + script, args=[decoder[0]], hooked=False).stdout
+    load, fixed, changing = map(json.loads, output.splitlines())
+    once = decoder[1]["table"].nbytes + decoder[1]["first"].nbytes
+    assert load["loading"] < once + 24 * MIB
+    for report in (fixed, changing):
+        assert once <= report["weight_bytes"] < 1.04 * once
+        held = sum(report[key] for key in HELD)
+        assert report["grown"] == pytest.approx(held, abs=0.1 * held + 16 * MIB)
+        assert report["resident_bytes"] == pytest.approx(report["peak"], abs=2 * MIB)
+
+
+def test_a_warm_cache_gives_the_same_bits_without_private_memory(run, decoder, tmp_path):
+    path, weights = decoder
+    ids = np.array([0, 66_999, 12_345])
+    plain = aliquot.Model(path).run({"ids": ids})
+    assert np.array_equal(plain["rows"], weights["table"][ids])
+    assert np.array_equal(plain["logits"][0], weights["table"] @ plain["rows"].max(0))
+    aliquot.Model(path, cache_dir=tmp_path / "cache")
+    script = """
+    import resource
+    before = status("RssAnon")
+    resource.setrlimit(resource.RLIMIT_DATA, (status("VmData") + (32 << 20),) * 2)
+    outputs = aliquot.Model(sys.argv[1], cache_dir="cache").run({"ids": [0, 66_999, 12_345]})
+    assert status("RssAnon") - before < 16 << 20
+    assert outputs.stats.weight_bytes == 0 and outputs.stats.mapped_bytes > 64 << 20
+    np.save("logits", outputs["logits"])
+    """
+    run(PRELUDE + script, args=[path], hooked=False)
+    assert np.load(tmp_path / "logits.npy").tobytes() == plain["logits"].tobytes()
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_a_cache_follows_its_model(small, tmp_path, external):
+    cache = tmp_path / "cache"
+    for seed in (0, 1):
+        (tmp_path / "data").unlink(missing_ok=True)
+        path = small(seed, save_as_external_data=external, location="data")
+        assert check(path, seed, cache_dir=cache).mapped_bytes > 0
+    (file,) = cache.iterdir()
+    made = file.stat().st_ino
+    path.touch()
+    os.utime(file)
+    check(path, 1, cache_dir=cache, prefer="memory", threads=2)
+    assert file.stat().st_ino == made
+    fetched = aliquot.Model(path, fetch="h", cache_dir=cache).run({"x": integers(4, 200)})
+    assert fetched["h"].shape == (4, 300)
+
+
+def test_a_damaged_cache_is_made_again(small, tmp_path):
+    path, cache = small(), tmp_path / "cache"
+    check(path, cache_dir=cache)
+    (file,) = cache.iterdir()
+    whole = file.read_bytes()
+    damaged = [whole[:size] for size in (0, 40, 200, len(whole) - 1)]
+    damaged += [whole[:at] + b"\x7f" * 4 + whole[at + 4 :] for at in (0, 8, 16, 70, 150, 9000)]
+    for content in damaged:
+        file.write_bytes(content)
+        file.with_suffix(".weights.part").write_bytes(whole * 2)
+        assert check(path, cache_dir=cache).mapped_bytes > 0
+        assert file.read_bytes()[4096:] == whole[4096:] and os.listdir(cache) == [file.name]
+
+
+def test_a_model_outlives_its_files(small, tmp_path):
+    path, feeds = small(), {"x": integers(4, 200)}
+    plain, mapped = aliquot.Model(path), aliquot.Model(path, cache_dir=tmp_path / "cache")
+    expected = plain.run(feeds)["y"]
+    path.write_bytes(b"")
+    shutil.rmtree(tmp_path / "cache")
+    assert plain.run(feeds)["y"] == mapped.run(feeds)["y"] == expected
+    assert os.listdir(tmp_path) == [path.name]
+
+
+def test_the_command_shares_a_cache_with_python_but_not_with_another_cpu(small, command, tmp_path):
+    path = small()
+    check(path, cache_dir=tmp_path / "cache")
+    (file,) = (tmp_path / "cache").iterdir()
+    made = file.stat().st_ino
+    report = json.loads(command(path.name, "--cache-dir", "cache", "--repeat", "2").stdout)
+    assert report["weight_bytes"] == 0 < report["mapped_bytes"] < report["resident_bytes"]
+    assert len(report["plan_ms"]) == 2 and file.stat().st_ino == made
+    for folder, flags in {"plain": [], "mapped": ["--cache-dir", "cache"]}.items():
+        done = command(path, "--output-dir", folder, *flags, env={"ONEDNN_MAX_CPU_ISA": "SSE41"})
+        assert done.returncode == 0, done.stderr
+    assert np.load(tmp_path / "plain/output_0.npy") == np.load(tmp_path / "mapped/output_0.npy")
+
+
+def test_a_cache_that_cannot_be_written_costs_a_warning(small, command, tmp_path):
+    path = small()
+    with pytest.warns(RuntimeWarning, match="could not be cached"):
+        assert check(path, cache_dir=path / "cache").mapped_bytes == 0
+
+    def fill_the_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+
+    done = command(path, "--cache-dir", "cache", preexec_fn=fill_the_disk)
+    assert done.returncode == 0 and "warning" in done.stderr
+    assert json.loads(done.stdout)["weight_bytes"] > 0 and os.listdir(tmp_path / "cache") == []
+
+
+def test_a_model_counts_towards_the_limit_and_the_trace_of_its_process(
+    run, decoder, command, build
+):
+    script = """
+    try:
+        model = aliquot.Model(sys.argv[1])
+    except MemoryError:
+        sys.exit(7)
+    stats = model.run({"ids": np.arange(100)}).stats
+    assert aliquot.stats().live_bytes >= stats.weight_bytes + stats.arena_bytes
+    try:
+        model.run({"ids": np.arange(6000)})
+    except MemoryError:
+        sys.exit(8)
+    """
+    run(PRELUDE + script, "--memory-limit", "32M", args=[decoder[0]], status=7)
+    run(PRELUDE + script, "--memory-limit", "100M", "--trace", "t", args=[decoder[0]], status=8)
+
+
+def test_stats_still_unpack_as_five_counts(small):
+    arena_bytes, _, _, _, _ = stats = check(small())
+    assert arena_bytes == stats.arena_bytes and "weight_bytes=" in repr(stats)
+
+
+def least_total(attempt):
+    with pytest.raises(MemoryError, match="past the total memory limit") as refusal:
+        attempt()
+    return int(re.search(r"needs at least (\d+) bytes", str(refusal.value))[1])
+
+
+def test_a_total_limit_is_refused_at_load_with_the_least_that_fits(small, command, tmp_path):
+    path, feeds = small(rows=3000), {"x": integers(3000, 200)}
+    least = least_total(lambda: aliquot.Model(path, total_memory_limit=1))
+    assert least_total(lambda: aliquot.Model(path, total_memory_limit=least - 1)) == least
+    stats = aliquot.Model(path, total_memory_limit=least).run(feeds).stats
+    assert 0.9 * least < sum(getattr(stats, key) for key in HELD) <= least
+    mapped = least_total(lambda: aliquot.Model(path, total_memory_limit=1, cache_dir=tmp_path))
+    assert mapped < least - 0.9 * stats.weight_bytes
+    done = command(path, "--total-memory-limit", "100K")
+    assert done.returncode == 1 and f"at least {least} bytes" in done.stderr
+
+
+def test_a_total_limit_holds_while_shapes_change(small):
+    path, limit = small(rows="n"), 1 * MIB
+    assert least_total(lambda: aliquot.Model(path, total_memory_limit=1000)) > 200 * 300 * 4
+    model = aliquot.Model(path, total_memory_limit=limit)
+    for rows in range(1, 500, 20):
+        stats = model.run({"x": integers(rows, 200)}).stats
+        assert sum(getattr(stats, key) for key in HELD) <= limit
+    feeds = {"x": integers(5000, 200)}
+    least = least_total(lambda: model.run(feeds))
+    aliquot.Model(path, total_memory_limit=least).run(feeds)
