@@ -10,13 +10,13 @@
 #include "aliquot/allocator/plan/planner.h"
 #include "aliquot/bindings/aliquot.h"
 #include "aliquot/scoped/growing_scope.h"
-#include "allocator/arena/heap.h"
+#include "allocator/arena/block_table.h"
 #include "bindings/ort_allocator.h"
 #include "bindings/whole_scope.h"
 
 struct aliquot_arena {
   std::shared_ptr<aliquot::Arena> arena;
-  aliquot::internal::Heap heap;
+  aliquot::internal::BlockTable blocks;
   std::mutex ort_mutex;
   std::forward_list<aliquot::internal::OrtAdaptor> ort_adaptors;
 };
@@ -102,17 +102,17 @@ void aliquot_arena_destroy(aliquot_arena* arena) { delete arena; }
 void* aliquot_arena_allocate(aliquot_arena* arena, size_t bytes, size_t alignment) {
   if (arena == nullptr) return Refuse("the arena is null");
   if (std::popcount(alignment) > 1) return Refuse("the alignment is not a power of two");
-  return Checked(arena->heap.Allocate(*arena->arena, bytes, std::max(alignment, kAlignment)));
+  return Checked(arena->blocks.Allocate(*arena->arena, bytes, std::max(alignment, kAlignment)));
 }
 
 void* aliquot_arena_reallocate(aliquot_arena* arena, void* block, size_t bytes) {
   if (arena == nullptr || block == nullptr) return aliquot_arena_allocate(arena, bytes, 0);
-  if (!arena->heap.Owns(block)) return Refuse(kForeign);
-  return Checked(arena->heap.Reallocate(block, bytes));
+  if (!arena->blocks.Owns(block)) return Refuse(kForeign);
+  return Checked(arena->blocks.Reallocate(block, bytes));
 }
 
 aliquot_status aliquot_arena_free(aliquot_arena* arena, void* block) {
-  if (block == nullptr || (arena != nullptr && arena->heap.Free(block))) return ALIQUOT_OK;
+  if (block == nullptr || (arena != nullptr && arena->blocks.Free(block))) return ALIQUOT_OK;
   return Fail(ALIQUOT_INVALID_ARGUMENT, kForeign);
 }
 

@@ -10,40 +10,41 @@ namespace aliquot::internal {
 
 BestFit::~BestFit() {
   for (const auto& [end, begin] : mapped_.begins()) {
-    Unpoison(Range{begin, end}.data(), end - begin);
-    UnmapPages(Range{begin, end}.data(), end - begin);
+    Unpoison(AddressRange{begin, end}.data(), end - begin);
+    UnmapPages(AddressRange{begin, end}.data(), end - begin);
   }
   DropReserve();
 }
 
-Range BestFit::Take(size_t bytes, size_t alignment, size_t count) {
+BestFit::Placement BestFit::Take(size_t bytes, size_t alignment, size_t count,
+                                 Residency residency) {
   if (bytes > pages_.limit()) return {};
-  Range hole = free_.BestFit(bytes, alignment);
+  AddressRange hole = free_.BestFit(bytes, alignment);
   if (hole.empty() && Grow(bytes, alignment)) hole = free_.BestFit(bytes, alignment);
   if (hole.empty()) return {};
-  const Range blocks{hole.begin, hole.begin + std::min(count, hole.size() / bytes) * bytes};
-  if (!pages_.Use(blocks)) return {};
+  const AddressRange blocks{hole.begin, hole.begin + std::min(count, hole.size() / bytes) * bytes};
+  const PagePool::Outcome outcome = pages_.Use(blocks, residency);
+  if (outcome == PagePool::Outcome::kRefused) return {};
   free_.Remove(blocks);
-  return blocks;
+  return {blocks, outcome == PagePool::Outcome::kZeroed};
 }
 
-bool BestFit::TakeAt(Range range) {
+bool BestFit::TakeAt(AddressRange range, Residency residency) {
   const uintptr_t free_end = std::max(range.begin, free_.Find(range.begin).end);
   if (free_end < range.end && (free_end != reserve_.begin || !GrowTo(range.end))) return false;
-  if (!pages_.Use(range)) return false;
+  if (pages_.Use(range, residency) == PagePool::Outcome::kRefused) return false;
   free_.Remove(range);
   return true;
 }
 
-void BestFit::Give(Range range) {
-  const Range vacant = free_.Add(range).Inner(pages_.page_bytes());
-  const Range touched = range.Outer(pages_.page_bytes());
-  pages_.Rest({std::max(vacant.begin, touched.begin), std::min(vacant.end, touched.end)});
+void BestFit::Give(AddressRange range) {
+  const size_t unit = pages_.unit_bytes();
+  pages_.Rest(free_.Add(range).Inner(unit).Within(range.Outer(unit)));
 }
 
 bool BestFit::GrowTo(uintptr_t end) {
-  const Range added = Range{reserve_.begin, end}.Outer(pages_.page_bytes());
-  if (added.end > reserve_.end || !CommitPages(added.data(), added.size())) return false;
+  const AddressRange added = AddressRange{reserve_.begin, end}.Outer(kHugePageBytes);
+  if (added.end > reserve_.end || !pages_.Commit(added)) return false;
   reserve_.begin = added.end;
   Poison(added.data(), added.size());
   mapped_.Add(added);
@@ -54,7 +55,7 @@ bool BestFit::GrowTo(uintptr_t end) {
 bool BestFit::Grow(size_t bytes, size_t alignment) {
   // BestFit() finds a range of this size wherever it starts.
   if (alignment > kAlignment) bytes += alignment;
-  const Range last = free_.Find(reserve_.begin - 1);
+  const AddressRange last = free_.Find(reserve_.begin - 1);
   const uintptr_t begin = last.empty() ? reserve_.begin : last.begin;
   if (begin + bytes <= reserve_.end) return GrowTo(begin + bytes);
 
@@ -64,7 +65,7 @@ bool BestFit::Grow(size_t bytes, size_t alignment) {
   for (const size_t size : {std::max(needed, generous), needed}) {
     void* pages = ReservePages(size, kHugePageBytes);
     if (pages == nullptr) continue;
-    AdviseHugePages(pages, size, pages_.page_bytes() == kHugePageBytes);
+    AdviseHugePages(pages, size, false);
     reserve_ = {reinterpret_cast<uintptr_t>(pages), reinterpret_cast<uintptr_t>(pages) + size};
     if (GrowTo(reserve_.begin + bytes)) return true;
     DropReserve();
@@ -78,14 +79,13 @@ void BestFit::DropReserve() {
 }
 
 void BestFit::ReleaseAddresses() {
-  pages_.Trim();
   DropReserve();
-  std::vector<Range> vacant;
+  std::vector<AddressRange> vacant;
   for (const auto& [end, begin] : free_.begins()) {
-    const Range pages = Range{begin, end}.Inner(pages_.page_bytes());
+    const AddressRange pages = AddressRange{begin, end}.Inner(kHugePageBytes);
     if (!pages.empty()) vacant.push_back(pages);
   }
-  for (const Range pages : vacant) {
+  for (const AddressRange pages : vacant) {
     free_.Remove(pages);
     mapped_.Remove(pages);
     Unpoison(pages.data(), pages.size());

@@ -3,8 +3,8 @@
 
 #include <cstddef>
 
+#include "allocator/arena/address_ranges.h"
 #include "allocator/arena/page_pool.h"
-#include "allocator/arena/range_set.h"
 
 namespace aliquot::internal {
 
@@ -18,18 +18,22 @@ class BestFit {
   BestFit& operator=(const BestFit&) = delete;
   ~BestFit();
 
+  struct Placement {
+    AddressRange range;
+    bool zeroed = false;  // Each of the pool's units that lies wholly within it.
+  };
   // One block, or up to `count` side by side if its hole has room. Empty if there is no memory.
-  Range Take(size_t bytes, size_t alignment, size_t count = 1);
+  Placement Take(size_t bytes, size_t alignment, size_t count, Residency residency);
 
   // Takes exactly this range, if it is free or just past the end.
-  bool TakeAt(Range range);
+  bool TakeAt(AddressRange range, Residency residency);
 
-  void Give(Range range);
+  void Give(AddressRange range);
 
-  // Trims the page pool, and unmaps the addresses of free pages as well.
+  // Unmaps the free pages, which the pool must have decommitted.
   void ReleaseAddresses();
 
-  bool Owns(uintptr_t address) const { return !mapped_.Find(address).empty(); }
+  const AddressRanges& mapped() const { return mapped_; }
 
  private:
   bool GrowTo(uintptr_t end);
@@ -38,9 +42,9 @@ class BestFit {
 
   PagePool& pages_;
   size_t reserve_bytes_;
-  Range reserve_;  // Reserved and not yet committed.
-  RangeSet mapped_;
-  RangeSet free_;
+  AddressRange reserve_;  // Reserved, and not yet part of `mapped_`.
+  AddressRanges mapped_;
+  AddressRanges free_;
 };
 
 }  // namespace aliquot::internal

@@ -1,11 +1,14 @@
 #include "allocator/system/pages.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <cstring>
 
 #include "aliquot/allocator/allocator.h"
@@ -32,9 +35,16 @@ void* MapAligned(size_t bytes, size_t alignment, int protection) {
   return pages;
 }
 
-bool IsLimited(int resource) {
+size_t SoftLimitOn(int resource) {
   rlimit limit{};
-  return getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
+  return getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY ? limit.rlim_cur
+                                                                             : SIZE_MAX;
+}
+
+bool SaysResident(const void* address) {
+  const uintptr_t page = reinterpret_cast<uintptr_t>(address) & -SystemPageBytes();
+  unsigned char state = 0;
+  return mincore(reinterpret_cast<void*>(page), 1, &state) != 0 || (state & 1) != 0;
 }
 
 }  // namespace
@@ -44,13 +54,21 @@ size_t SystemPageBytes() {
   return bytes;
 }
 
-bool AddressSpaceIsLimited() { return IsLimited(RLIMIT_AS) || IsLimited(RLIMIT_DATA); }
+bool AddressSpaceIsLimited() { return AddressSpaceLimit() != SIZE_MAX; }
+
+size_t AddressSpaceLimit() { return std::min(SoftLimitOn(RLIMIT_AS), SoftLimitOn(RLIMIT_DATA)); }
 
 void* ReservePages(size_t bytes, size_t alignment) {
   return MapAligned(bytes, alignment, PROT_NONE);
 }
 
 bool CommitPages(void* pages, size_t bytes) { return mprotect(pages, bytes, kReadWrite) == 0; }
+
+void DecommitPages(void* pages, size_t bytes) {
+  // mprotect would leave the charge.
+  static_cast<void>(mmap(pages, bytes, PROT_NONE, kPrivate | MAP_FIXED, -1, 0));
+  AdviseHugePages(pages, bytes, false);
+}
 
 void* MapPages(size_t bytes, size_t alignment) {
   if (bytes < kHugePageBytes) return MapAligned(bytes, alignment, kReadWrite);
@@ -67,13 +85,49 @@ void AdviseHugePages(void* pages, size_t bytes, bool wanted) {
   madvise(pages, bytes, wanted ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 }
 
-void PurgePages(void* pages, size_t bytes) { madvise(pages, bytes, MADV_DONTNEED); }
+void PurgePages(void* pages, size_t bytes) {
+  // It fails for pages that someone has locked.
+  if (madvise(pages, bytes, MADV_DONTNEED) == 0) return;
+  static_cast<void>(mmap(pages, bytes, kReadWrite, kPrivate | MAP_FIXED, -1, 0));
+}
+
+void RenewAsHugePages(void* pages, size_t bytes) {
+  PurgePages(pages, bytes);
+  // Before Linux 6.14 a purge leaves a table of small pages in the huge page's way.
+  static_cast<void>(mmap(pages, bytes, kReadWrite, kPrivate | MAP_FIXED, -1, 0));
+  AdviseHugePages(pages, bytes);
+}
+
+std::optional<bool> IsResident(const void* address) {
+  static const bool can_tell = [] {
+    void* untouched = ReservePages(SystemPageBytes(), 1);
+    if (untouched == nullptr) return false;
+    const bool right = !SaysResident(untouched);
+    UnmapPages(untouched, SystemPageBytes());
+    return right;
+  }();
+  return can_tell ? std::optional(SaysResident(address)) : std::nullopt;
+}
+
+size_t ProcessResidentBytes() {
+  const int file = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
+  if (file < 0) return 0;
+  std::array<char, 64> text;
+  const char* const begin = text.data();
+  const char* const end = begin + std::max<ssize_t>(read(file, text.data(), text.size()), 0);
+  close(file);
+  size_t pages = 0;  // The second number.
+  if (const char* space = std::find(begin, end, ' '); space != end) {
+    std::from_chars(space + 1, end, pages);
+  }
+  return pages * SystemPageBytes();
+}
 
 bool MovePages(void* from, void* to, size_t bytes) {
   // Leaving `from` mapped keeps another thread's mmap from landing there.
-  if (mremap(from, bytes, bytes, MREMAP_MAYMOVE | MREMAP_FIXED | MREMAP_DONTUNMAP, to) == to) {
-    return true;
-  }
+  constexpr long kFlags = MREMAP_MAYMOVE | MREMAP_FIXED | MREMAP_DONTUNMAP;
+  // Not through the C library, where UCX's hook loses the last argument.
+  if (syscall(SYS_mremap, from, bytes, bytes, kFlags, to) != -1) return true;
   // The kernel may have unmapped `to` before it gave up.
   void* repair = mmap(to, bytes, kReadWrite, kPrivate | MAP_FIXED_NOREPLACE, -1, 0);
   if (repair != MAP_FAILED && repair != to) UnmapPages(repair, bytes);
@@ -88,7 +142,7 @@ void ZeroLazily(void* block, size_t bytes) {
   for (next += head; static_cast<size_t>(end - next) >= kHugePageBytes; next += kHugePageBytes) {
     std::array<unsigned char, kHugePageBytes / 4096> pages;
     const bool resident =
-        mincore(next, kHugePageBytes, pages.data()) == 0 &&
+        IsResident(next).value_or(false) && mincore(next, kHugePageBytes, pages.data()) == 0 &&
         std::all_of(pages.data(), pages.data() + kHugePageBytes / SystemPageBytes(),
                     [](unsigned char page) { return (page & 1) != 0; });
     if (resident || madvise(next, kHugePageBytes, MADV_DONTNEED) != 0) {

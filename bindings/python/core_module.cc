@@ -17,11 +17,10 @@ Object Install(PyObject* args) {
   const char *trace = nullptr, *package = nullptr;
   int check = 0;
   Parse(args, "Oypy", &limit, &trace, &check, &package);
-  ArenaOptions options;
-  if (limit != Py_None) options.limit = ToInt(limit);
   HideFramesFrom(package);
   const absl::Status status = HostMemory::Get().Install(
-      options, *trace != '\0' ? std::optional<std::string>(trace) : std::nullopt, check != 0);
+      limit != Py_None ? ToInt(limit) : SIZE_MAX,
+      *trace != '\0' ? std::optional<std::string>(trace) : std::nullopt, check != 0);
   if (!status.ok()) Raise(PyExc_OSError, std::string(status.message()).c_str());
   return None();
 }

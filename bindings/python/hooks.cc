@@ -2,12 +2,9 @@
 
 #include <cstring>
 
-#include "allocator/guard/poison.h"
-#include "allocator/system/pages.h"
 #include "bindings/ort_allocator.h"
 #include "bindings/python/host_abi.h"
 #include "bindings/python/host_memory.h"
-#include "bindings/python/job_tally.h"
 
 namespace aliquot::python {
 namespace {
@@ -15,37 +12,33 @@ namespace {
 HostMemory& memory = HostMemory::Get();
 
 bool Allocate(size_t bytes, void** block) {
-  Allocator* allocator = memory.installed();
-  if (allocator == nullptr) return false;
-  *block = memory.heap().Allocate(*allocator, bytes);
-  if (is_job_worker) TallyAllocation(*allocator, bytes, *block == nullptr);
-  return true;
+  return memory.Allocate(bytes, kAlignment, internal::Wish::kNone, block);
 }
 
-bool Free(void* block) { return memory.heap().Free(block); }
+bool Free(void* block) { return memory.Free(block); }
 
 const NumpyHandler* numpy_own = nullptr;
 
 void* NumpyMalloc(void* /*context*/, size_t bytes) {
+  // NumPy's own allocator asks for huge pages from this size on.
+  const auto wish = bytes >= size_t{4} << 20 ? internal::Wish::kHugePages : internal::Wish::kNone;
   void* block = nullptr;
-  return Allocate(bytes, &block) ? block : numpy_own->malloc(numpy_own->context, bytes);
+  if (memory.Allocate(bytes, internal::kTinyAlignment, wish, &block)) return block;
+  return numpy_own->malloc(numpy_own->context, bytes);
 }
 
 void* NumpyCalloc(void* /*context*/, size_t count, size_t size) {
   size_t bytes = 0;
   if (__builtin_mul_overflow(count, size, &bytes)) return nullptr;
   void* block = nullptr;
-  if (!Allocate(bytes, &block)) return numpy_own->calloc(numpy_own->context, count, size);
-  if (block != nullptr) {
-    internal::ZeroLazily(block, bytes);
-    internal::Reveal(block, bytes);
-  }
-  return block;
+  if (memory.Allocate(bytes, internal::kTinyAlignment, internal::Wish::kZeros, &block))
+    return block;
+  return numpy_own->calloc(numpy_own->context, count, size);
 }
 
 void* NumpyRealloc(void* context, void* block, size_t bytes) {
   if (block == nullptr) return NumpyMalloc(context, bytes);
-  if (memory.heap().Owns(block)) return memory.heap().Reallocate(block, bytes);
+  if (memory.Owns(block)) return memory.Reallocate(block, bytes);
   return numpy_own->realloc(numpy_own->context, block, bytes);
 }
 
@@ -66,8 +59,7 @@ void* RegisterWithOrt(void* const* api) {
     return error;
   }
   static auto* const adaptor = new internal::OrtAdaptor(
-      info, [](size_t bytes) { return memory.heap().Allocate(memory.InstalledOrDefault(), bytes); },
-      Free);
+      info, [](size_t bytes) { return memory.AllocateEvenIfUninstalled(bytes); }, Free);
   // This is another reference to the one environment, which the Python module keeps alive.
   void* env = nullptr;
   if (void* error = CallOrt(api, kOrtCreateEnv, kOrtLogWarnings, "aliquot", &env)) return error;

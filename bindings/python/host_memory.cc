@@ -1,5 +1,7 @@
 #include "bindings/python/host_memory.h"
 
+#include <cstdlib>
+
 #include "aliquot/allocator/status.h"
 #include "bindings/python/check/checker.h"
 #include "bindings/python/job_tally.h"
@@ -22,10 +24,45 @@ Allocator& HostMemory::InstalledOrDefault() const {
   return allocator != nullptr ? *allocator : DefaultAllocator();
 }
 
-absl::Status HostMemory::Install(const ArenaOptions& options,
-                                 const std::optional<std::string>& trace, bool check) {
+bool HostMemory::AllocateThroughAdaptors(size_t bytes, size_t alignment, internal::Wish wish,
+                                         void** block) {
+  Allocator* allocator = installed();
+  // An installation that is beginning or ending has no adaptors for its blocks to be known by.
+  if (allocator == nullptr || dynamic_cast<internal::HostArena*>(allocator) != nullptr)
+    return false;
+  const bool refilled = checking_;  // By the guard, whatever the arena put there.
+  const internal::HostArena::WishScope scope(refilled ? internal::Wish::kNone : wish);
+  *block = table_.Allocate(*allocator, bytes, alignment);
+  if (refilled && wish == internal::Wish::kZeros && *block != nullptr) {
+    internal::ZeroLazily(*block, bytes);
+    internal::Reveal(*block, bytes);
+  }
+  if (is_job_worker) TallyAllocation(*allocator, bytes, *block == nullptr);
+  return true;
+}
+
+void* HostMemory::AllocateEvenIfUninstalled(size_t bytes) {
+  void* block = nullptr;
+  if (Allocate(bytes, kAlignment, internal::Wish::kNone, &block)) return block;
+  return table_.Allocate(DefaultAllocator(), bytes);
+}
+
+void* HostMemory::Reallocate(void* block, size_t bytes) {
+  return internal::HostArena::Owns(block) ? internal::HostArena::Reallocate(block, bytes)
+                                          : table_.Reallocate(block, bytes);
+}
+
+absl::Status HostMemory::Install(size_t limit, const std::optional<std::string>& trace,
+                                 bool check) {
+  const char* huge_pages = std::getenv("NUMPY_MADVISE_HUGEPAGE");
+  const internal::ArenaSettings settings{
+      .limit = limit,
+      .frugal = true,
+      .huge_pages = huge_pages == nullptr || std::string_view(huge_pages) != "0",
+      .all_blocks_are_written = check,
+      .in_size_map = !trace && !check};
   auto next = std::make_unique<Installation>();
-  next->outermost = &arenas_.try_emplace(options.limit, options).first->second;
+  next->outermost = next->arena = &arenas_.try_emplace(settings, settings).first->second;
   if (trace) {
     ALIQUOT_ASSIGN_OR_RETURN(next->recorder, TraceRecorder::Open(*trace));
   }
@@ -34,12 +71,16 @@ absl::Status HostMemory::Install(const ArenaOptions& options,
     next->outermost = &next->recording.emplace(*next->outermost, *next->recorder,
                                                [] { return CurrentStack(kTracedFrames); });
   }
+  next->arena->RestartStats();
+  checking_ = check;
+  if (settings.in_size_map) direct_ = next->arena;
   installed_ = installations_.emplace_back(std::move(next))->outermost;
   return absl::OkStatus();
 }
 
 HostMemory::Ending HostMemory::Uninstall() {
   Ending ending;
+  direct_ = nullptr;
   if (installed_.exchange(nullptr) == nullptr) return ending;
   Installation& last = *installations_.back();
   if (last.recorder) ending.trace = last.recorder->Close();
@@ -53,9 +94,13 @@ AllocatorStats HostMemory::Stats() const {
   return installations_.empty() ? AllocatorStats{} : installations_.back()->outermost->Stats();
 }
 
+void HostMemory::RestartStats() {
+  if (installed() != nullptr) installations_.back()->arena->RestartStats();
+}
+
 size_t HostMemory::Trim() {
   size_t bytes = InstalledOrDefault().Trim();
-  for (auto& [limit, arena] : arenas_) bytes += arena.Trim();
+  for (auto& [settings, arena] : arenas_) bytes += arena.Trim();
   return bytes;
 }
 

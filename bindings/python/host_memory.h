@@ -8,14 +8,15 @@
 #include <string>
 #include <vector>
 
-#include "aliquot/allocator/arena.h"
 #include "aliquot/allocator/trace/recorder.h"
-#include "allocator/arena/heap.h"
+#include "allocator/arena/block_table.h"
+#include "allocator/arena/host_arena.h"
+#include "bindings/python/job_tally.h"
 
 namespace aliquot::python {
 
 // Nothing in it is ever destroyed, so a tensor may outlive its installation and the interpreter.
-// The first three methods may be called from any thread, and the rest need the GIL.
+// The methods before Install may be called from any thread, and the rest need the GIL.
 class HostMemory {
  public:
   static HostMemory& Get();
@@ -24,11 +25,24 @@ class HostMemory {
   Allocator* installed() const { return installed_.load(std::memory_order_acquire); }
   Allocator& InstalledOrDefault() const;
 
-  // Knows the blocks of every installation.
-  internal::Heap& heap() { return heap_; }
+  // False while aliquot is not installed. Otherwise sets `block`, to null if there is no memory.
+  bool Allocate(size_t bytes, size_t alignment, internal::Wish wish, void** block) {
+    internal::HostArena* arena = direct_.load(std::memory_order_acquire);
+    if (arena == nullptr) return AllocateThroughAdaptors(bytes, alignment, wish, block);
+    *block = arena->Malloc(bytes, alignment, wish);
+    if (is_job_worker) TallyAllocation(*arena, bytes, *block == nullptr);
+    return true;
+  }
 
-  absl::Status Install(const ArenaOptions& options, const std::optional<std::string>& trace,
-                       bool check);
+  // For a host that has no other allocator to turn to.
+  void* AllocateEvenIfUninstalled(size_t bytes);
+
+  // These know the blocks of every installation. A foreign pointer is left alone.
+  bool Free(void* block) { return internal::HostArena::Free(block) || table_.Free(block); }
+  bool Owns(void* block) { return internal::HostArena::Owns(block) || table_.Owns(block); }
+  void* Reallocate(void* block, size_t bytes);
+
+  absl::Status Install(size_t limit, const std::optional<std::string>& trace, bool check);
 
   struct Ending {
     size_t faults = 0;
@@ -38,19 +52,25 @@ class HostMemory {
 
   // Of the current installation, or else of the last.
   AllocatorStats Stats() const;
+  void RestartStats();
   size_t Trim();
   void MarkStep();
 
  private:
   struct Installation {
+    internal::HostArena* arena = nullptr;
     Allocator* outermost = nullptr;
     std::unique_ptr<TraceRecorder> recorder;
     std::optional<RecordingAllocator> recording;
   };
 
+  bool AllocateThroughAdaptors(size_t bytes, size_t alignment, internal::Wish wish, void** block);
+
   std::atomic<Allocator*> installed_ = nullptr;
-  internal::Heap heap_;
-  std::map<size_t, Arena> arenas_;  // By limit.
+  std::atomic<internal::HostArena*> direct_ = nullptr;  // The same, if it is a bare arena.
+  std::atomic<bool> checking_ = false;
+  internal::BlockTable table_;  // Of the blocks that did not come from `direct_`.
+  std::map<internal::ArenaSettings, internal::HostArena> arenas_;
   std::vector<std::unique_ptr<Installation>> installations_;
 };
 

@@ -62,6 +62,7 @@ Object JoinJob(PyObject* args) {
 Object SetJobWorker(PyObject* args) {
   int worker = 0;
   Parse(args, "p", &worker);
+  if (worker != 0) HostMemory::Get().RestartStats();
   const AllocatorStats inherited = HostMemory::Get().Stats();
   const internal::Lock lock(contribution.mutex);
   contribution.counted = false;

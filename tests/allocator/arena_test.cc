@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <chrono>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -13,8 +14,8 @@
 
 #include <gtest/gtest.h>
 
-#include "allocator/arena/heap.h"
-#include "allocator/system/pages.h"
+#include "allocator/arena/block_table.h"
+#include "allocator/arena/host_arena.h"
 
 namespace aliquot {
 namespace {
@@ -35,11 +36,7 @@ TEST(ArenaTest, TakesTheTightestHoleAndMergesNeighbours) {
 }
 
 TEST(ArenaTest, HolesCostNoMemory) {
-  void* probe = internal::MapPages(4 * kMebibyte, 1);
-  const bool can_move = internal::MovePages(probe, static_cast<char*>(probe) + 2 * kMebibyte, 4096);
-  internal::UnmapPages(probe, 4 * kMebibyte);
-  // Where pages cannot move, only a limit makes the arena give them up.
-  Arena arena({.limit = can_move ? SIZE_MAX : 72 * kMebibyte});
+  Arena arena;
   void* first = arena.Allocate(60 * kMebibyte, 1);
   auto* wall = static_cast<char*>(arena.Allocate(2 * kMebibyte, 1));
   wall[0] = 1;
@@ -96,36 +93,37 @@ TEST(ArenaTest, AForkedChildGoesOnWhileOtherThreadsWereInside) {
 // Threads that allocate, resize, trim and free one another's blocks at random.
 class Churn {
  public:
-  Churn(size_t limit, int largest_log2) : arena_({.limit = limit}), largest_log2_(largest_log2) {}
-
-  Arena& arena() { return arena_; }
+  Churn(Allocator& arena, int largest_log2) : arena_(arena), largest_log2_(largest_log2) {}
 
   void Run(uint64_t seed) {
     std::mt19937_64 random(seed);
-    for (int i = 0; i < 4000; ++i) {
+    for (int i = 0; i < 2000; ++i) {
       const size_t bytes = random() % (size_t{2} << random() % largest_log2_);
       const uint64_t choice = random() % 100;
       if (choice < 47) {
-        const size_t alignment = size_t{1} << (choice < 40 ? 6 : random() % 18);
-        auto* data = static_cast<char*>(heap_.Allocate(arena_, bytes, alignment));
+        const size_t alignment = size_t{1} << (choice < 40 ? 6 : random() % (host_ ? 7 : 18));
+        const auto wish = static_cast<internal::Wish>(host_ ? random() % 3 : 0);
+        auto* data = static_cast<char*>(host_ ? host_->Malloc(bytes, alignment, wish)
+                                              : table_.Allocate(arena_, bytes, alignment));
+        if (data != nullptr && wish == internal::Wish::kZeros) VerifyZeros(data, bytes);
         EXPECT_EQ(reinterpret_cast<uintptr_t>(data) % alignment, 0);
         if (data != nullptr) Enter({data, bytes, static_cast<char>(random())});
       } else if (choice == 47) {
         arena_.Trim();
       } else if (Block block = Withdraw(random()); block.data != nullptr && choice < 60) {
-        if (auto* data = static_cast<char*>(heap_.Reallocate(block.data, bytes))) {
+        if (auto* data = static_cast<char*>(Reallocate(block.data, bytes))) {
           Verify({data, std::min(bytes, block.bytes), block.fill});
           block = {data, bytes, block.fill};
         }
         Enter(block);
       } else if (block.data != nullptr) {
-        EXPECT_TRUE(heap_.Free(block.data));
+        EXPECT_TRUE(Free(block.data));
       }
     }
   }
 
   void FreeAll() {
-    while (!live_.empty()) heap_.Free(Withdraw(0).data);
+    while (!live_.empty()) Free(Withdraw(0).data);
   }
 
  private:
@@ -140,6 +138,18 @@ class Churn {
   static void Verify(const Block& block) {
     for (size_t i = 0; i < block.bytes; i += kStride) ASSERT_EQ(block.data[i], block.fill);
   }
+
+  static void VerifyZeros(const char* data, size_t bytes) {
+    for (size_t i = 0; i < bytes; i += 4096) {
+      ASSERT_EQ(data[i] | data[bytes - 1 - i], 0) << i << " of " << bytes;
+    }
+  }
+
+  void* Reallocate(void* block, size_t bytes) {
+    return host_ ? internal::HostArena::Reallocate(block, bytes) : table_.Reallocate(block, bytes);
+  }
+
+  bool Free(void* block) { return host_ ? internal::HostArena::Free(block) : table_.Free(block); }
 
   void Enter(const Block& block) {
     if (block.bytes > 0) block.data[block.bytes - 1] = block.fill;
@@ -163,29 +173,83 @@ class Churn {
     return block;
   }
 
-  Arena arena_;
+  Allocator& arena_;
+  internal::HostArena* const host_ = dynamic_cast<internal::HostArena*>(&arena_);
   int largest_log2_;
-  internal::Heap heap_;
+  internal::BlockTable table_;
   std::mutex mutex_;
   std::map<char*, Block> live_;
 };
 
-TEST(ArenaTest, LiveBlocksNeverOverlapOrChange) {
-  for (const auto& [limit, largest_log2] : {std::pair(64 * kMebibyte, 23), {4 * kMebibyte, 19}}) {
-    Churn churn(limit, largest_log2);
-    {
-      std::vector<std::jthread> threads(4);
-      for (size_t seed = 0; seed < threads.size(); ++seed) {
-        threads[seed] = std::jthread(&Churn::Run, &churn, seed);
-      }
+void ExpectBlocksToSurviveChurn(Allocator& arena, size_t limit, int largest_log2) {
+  Churn churn(arena, largest_log2);
+  {
+    std::vector<std::jthread> threads(4);
+    for (size_t seed = 0; seed < threads.size(); ++seed) {
+      threads[seed] = std::jthread(&Churn::Run, &churn, seed);
     }
-    churn.FreeAll();
-    churn.arena().Trim();
-    const AllocatorStats stats = churn.arena().Stats();
-    EXPECT_GT(stats.failures, 0);
-    EXPECT_LE(stats.peak_held_bytes, limit);
-    EXPECT_EQ(stats.allocations, stats.releases);
-    EXPECT_EQ(stats.held_bytes, 0);
+  }
+  churn.FreeAll();
+  arena.Trim();
+  const AllocatorStats stats = arena.Stats();
+  EXPECT_GT(stats.failures, 0);
+  EXPECT_LE(stats.peak_held_bytes, limit);
+  EXPECT_EQ(stats.allocations, stats.releases);
+  EXPECT_EQ(stats.live_bytes, 0);
+  EXPECT_EQ(stats.held_bytes, 0);
+}
+
+TEST(ArenaTest, LiveBlocksNeverOverlapOrChange) {
+  for (const auto& [limit, largest_log2] : {std::pair(64 * kMebibyte, 24), {4 * kMebibyte, 20}}) {
+    Arena arena({.limit = limit});
+    ExpectBlocksToSurviveChurn(arena, limit, largest_log2);
+    internal::HostArena host({.limit = limit, .frugal = true, .in_size_map = true});
+    ExpectBlocksToSurviveChurn(host, limit, largest_log2);
+    EXPECT_FALSE(internal::HostArena::Free(&host));
+  }
+}
+
+TEST(ArenaTest, OnlyAFrugalOneGivesIdleMemoryBackUnasked) {
+  Arena keeping, frugal({.frugal = true});
+  for (Arena* arena : {&keeping, &frugal}) {
+    void* block = std::memset(arena->Allocate(8 * kMebibyte, 1), 1, 8 * kMebibyte);
+    arena->Deallocate(block, 8 * kMebibyte, 1);
+    EXPECT_EQ(arena->Stats().held_bytes, 8 * kMebibyte);
+  }
+  for (int i = 0; i < 600 && frugal.Stats().held_bytes > 0; ++i) usleep(100'000);
+  EXPECT_EQ(frugal.Stats().held_bytes, 0);
+  EXPECT_EQ(keeping.Stats().held_bytes, 8 * kMebibyte);
+}
+
+// A loop that needs 8 MiB in each step, by a clock of the test's own.
+TEST(DecayTest, ALoopKeepsItsPagesUntilItEnds) {
+  using std::chrono::milliseconds;
+  for (const milliseconds step : {milliseconds(900), milliseconds(5000)}) {
+    internal::PagePool pages(SIZE_MAX, true, false);
+    internal::BestFit space(pages, 16 * kMebibyte);
+    internal::Decay decay(pages);
+    const auto use = [&](size_t bytes) {
+      const internal::AddressRange block =
+          space.Take(bytes, 1, 1, internal::Residency::kResident).range;
+      decay.NoteUse(bytes);
+      space.Give(block);
+    };
+    internal::Decay::Clock::time_point now;
+    const auto wait = [&](milliseconds time, size_t busy_bytes) {
+      size_t released = 0;
+      for (const auto end = now + time; now < end; now += milliseconds(100)) {
+        if (busy_bytes > 0) use(busy_bytes);
+        released += pages.Release(decay.Surplus(now, 0));
+      }
+      return released;
+    };
+    decay.Wake(now);
+    for (int i = 0; i < 8; ++i) {
+      use(8 * kMebibyte);
+      const size_t released = wait(step, kMebibyte);
+      EXPECT_TRUE(released == 0 || (i < 2 && step > milliseconds(1500))) << i;
+    }
+    EXPECT_EQ(wait(milliseconds(2100), 0), 8 * kMebibyte);
   }
 }
 

@@ -19,11 +19,17 @@ class ArenaCore;
 struct ArenaOptions {
   // Caps `held_bytes`, which counts whole pages: of 2 MiB, or of 64 KiB under a limit below 64 MiB.
   size_t limit = std::numeric_limits<size_t>::max();
+
+  // For programs whose habits are not known. Memory that has been idle for about two seconds goes
+  // back to the system, on a thread that the arena starts; sooner if the rest of the process grows,
+  // or forks. A large block takes memory only as it is written, unless others of its size were
+  // written: the arena looks into its blocks to learn that. `held_bytes` counts the system's pages.
+  bool frugal = false;
 };
 
-// Best fit over huge pages, which it keeps until Trim and moves to where they are needed. Blocks
-// are aligned to at least kAlignment. Any thread may free any block, and a forked child may go on
-// using the arena. Destroying it frees every block.
+// Best fit over huge pages, which it keeps until Trim, unless it is frugal, and moves to where they
+// are needed. Blocks are aligned to at least kAlignment. Any thread may free any block, and a
+// forked child may go on using the arena. Destroying it frees every block.
 class Arena final : public Allocator {
  public:
   explicit Arena(const ArenaOptions& options = {});

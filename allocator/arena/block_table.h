@@ -1,4 +1,4 @@
-// The malloc family over allocators, for hosts that do not pass a block's size back.
+// The malloc family over any allocator, for callers that do not pass a block's size back.
 #pragma once
 
 #include <cstddef>
@@ -10,9 +10,9 @@
 
 namespace aliquot::internal {
 
-// Keeps the sizes in a table, by which it also knows a foreign pointer. Thread-safe, and survives
-// fork. An allocator must outlive the blocks that came from it.
-class Heap {
+// Keeps the sizes in a table, under one lock, by which it knows every pointer that is not a live
+// block. Thread-safe, and survives fork. An allocator must outlive the blocks that came from it.
+class BlockTable {
  public:
   // Null if the allocator refuses.
   void* Allocate(Allocator& allocator, size_t bytes, size_t alignment = kAlignment);
@@ -34,7 +34,7 @@ class Heap {
   };
 
   ForkSafeMutex mutex_;
-  absl::flat_hash_map<void*, Request> blocks_;
+  absl::flat_hash_map<void*, Request> blocks_ ALIQUOT_GUARDED_BY(mutex_);
 };
 
 }  // namespace aliquot::internal

@@ -1,4 +1,4 @@
-#include "allocator/arena/heap.h"
+#include "allocator/arena/block_table.h"
 
 #include <algorithm>
 #include <cstring>
@@ -8,12 +8,12 @@
 
 namespace aliquot::internal {
 
-void* Heap::Allocate(Allocator& allocator, size_t bytes, size_t alignment) {
+void* BlockTable::Allocate(Allocator& allocator, size_t bytes, size_t alignment) {
   void* block = nullptr;
   try {
     block = allocator.Allocate(bytes, alignment);
     if (block == nullptr) return nullptr;
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     blocks_.try_emplace(block, Request{&allocator, bytes, alignment});
     return block;
   } catch (const std::bad_alloc&) {
@@ -22,16 +22,17 @@ void* Heap::Allocate(Allocator& allocator, size_t bytes, size_t alignment) {
   }
 }
 
-void* Heap::Reallocate(void* block, size_t bytes) {
-  std::unique_lock lock(mutex_);
-  const auto found = blocks_.find(block);
-  if (found == blocks_.end()) return nullptr;
-  const Request old = found->second;
-  lock.unlock();
-
+void* BlockTable::Reallocate(void* block, size_t bytes) {
+  Request old{};
+  {
+    const Lock lock(mutex_);
+    const auto found = blocks_.find(block);
+    if (found == blocks_.end()) return nullptr;
+    old = found->second;
+  }
   auto* arena = dynamic_cast<Arena*>(old.allocator);
   if (arena != nullptr && arena->Resize(block, old.bytes, bytes, old.alignment)) {
-    lock.lock();
+    const Lock lock(mutex_);
     blocks_.at(block).bytes = bytes;
     return block;
   }
@@ -42,19 +43,21 @@ void* Heap::Reallocate(void* block, size_t bytes) {
   return moved;
 }
 
-bool Heap::Free(void* block) {
-  std::unique_lock lock(mutex_);
-  const auto found = blocks_.find(block);
-  if (found == blocks_.end()) return false;
-  const Request request = found->second;
-  blocks_.erase(found);
-  lock.unlock();
+bool BlockTable::Free(void* block) {
+  Request request{};
+  {
+    const Lock lock(mutex_);
+    const auto found = blocks_.find(block);
+    if (found == blocks_.end()) return false;
+    request = found->second;
+    blocks_.erase(found);
+  }
   request.allocator->Deallocate(block, request.bytes, request.alignment);
   return true;
 }
 
-bool Heap::Owns(void* block) {
-  const std::lock_guard lock(mutex_);
+bool BlockTable::Owns(void* block) {
+  const Lock lock(mutex_);
   return blocks_.contains(block);
 }
 

@@ -1,8 +1,8 @@
-#include "allocator/arena/range_set.h"
+#include "allocator/arena/address_ranges.h"
 
 namespace aliquot::internal {
 
-Range RangeSet::Add(Range range) {
+AddressRange AddressRanges::Add(AddressRange range) {
   auto next = begins_.lower_bound(range.begin);
   if (next != begins_.end() && next->first == range.begin) {
     by_size_.erase({next->first - next->second, next->second});
@@ -20,10 +20,10 @@ Range RangeSet::Add(Range range) {
   return range;
 }
 
-void RangeSet::Remove(Range range) {
+void AddressRanges::Remove(AddressRange range) {
   const auto whole = begins_.upper_bound(range.begin);
-  const Range before{whole->second, range.begin};
-  const Range after{range.end, whole->first};
+  const AddressRange before{whole->second, range.begin};
+  const AddressRange after{range.end, whole->first};
   by_size_.erase({after.end - before.begin, before.begin});
   if (after.empty()) {
     begins_.erase(whole);
@@ -37,19 +37,19 @@ void RangeSet::Remove(Range range) {
   }
 }
 
-Range RangeSet::Find(uintptr_t address) const {
+AddressRange AddressRanges::Find(uintptr_t address) const {
   const auto found = begins_.upper_bound(address);
   if (found == begins_.end() || found->second > address) return {};
   return {found->second, found->first};
 }
 
-Range RangeSet::BestFit(size_t bytes, size_t alignment) const {
+AddressRange AddressRanges::BestFit(size_t bytes, size_t alignment) const {
   // If the tightest range is badly aligned, go on to one that is large enough wherever it starts.
   for (const size_t least : {bytes, bytes + alignment - 1}) {
     const auto found = by_size_.lower_bound({least, 0});
     if (found == by_size_.end()) break;
     const auto [size, begin] = *found;
-    const Range aligned{(begin + alignment - 1) & -alignment, begin + size};
+    const AddressRange aligned{(begin + alignment - 1) & -alignment, begin + size};
     if (aligned.begin + bytes <= aligned.end) return aligned;
   }
   return {};

@@ -1,6 +1,7 @@
 // A set of addresses, kept as maximal ranges and searchable by size.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <utility>
@@ -13,7 +14,7 @@
 namespace aliquot::internal {
 
 // The addresses [begin, end).
-struct Range {
+struct AddressRange {
   uintptr_t begin = 0;
   uintptr_t end = 0;
 
@@ -22,26 +23,30 @@ struct Range {
   void* data() const { return reinterpret_cast<void*>(begin); }
 
   // The pages that lie wholly within the range, and those that it touches.
-  Range Inner(size_t page) const { return {(begin + page - 1) & -page, end & -page}; }
-  Range Outer(size_t page) const { return {begin & -page, (end + page - 1) & -page}; }
+  AddressRange Inner(size_t page) const { return {(begin + page - 1) & -page, end & -page}; }
+  AddressRange Outer(size_t page) const { return {begin & -page, (end + page - 1) & -page}; }
+
+  AddressRange Within(AddressRange other) const {
+    return {std::max(begin, other.begin), std::min(end, other.end)};
+  }
 };
 
 // Not thread-safe. If a change throws std::bad_alloc, addresses may be lost from the set, but none
 // is ever in it twice.
-class RangeSet {
+class AddressRanges {
  public:
   // Adds addresses that are not in the set, and returns the range that they became part of.
-  Range Add(Range range);
+  AddressRange Add(AddressRange range);
 
   // Removes addresses that are all in the set.
-  void Remove(Range range);
+  void Remove(AddressRange range);
 
   // The range that has `address`, or an empty one.
-  Range Find(uintptr_t address) const;
+  AddressRange Find(uintptr_t address) const;
 
   // The smallest range, and of those the lowest, with room for an aligned block; it is returned
   // from the block's address on. Empty if there is none.
-  Range BestFit(size_t bytes, size_t alignment) const;
+  AddressRange BestFit(size_t bytes, size_t alignment) const;
 
   // From the end of each range to its beginning, in order of address.
   const absl::btree_map<uintptr_t, uintptr_t>& begins() const { return begins_; }

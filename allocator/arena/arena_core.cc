@@ -1,0 +1,420 @@
+#include "allocator/arena/arena_core.h"
+
+#include <algorithm>
+#include <atomic>
+#include <new>
+#include <tuple>
+
+#include "allocator/arena/size_map.h"
+#include "allocator/system/pages.h"
+
+namespace aliquot::internal {
+namespace {
+
+std::atomic<uint64_t> last_arena_id = 0;
+
+AddressRange BlockRange(const void* block, size_t rounded_bytes) {
+  const auto begin = reinterpret_cast<uintptr_t>(block);
+  return {begin, begin + rounded_bytes};
+}
+
+// Clears a block, but for a part that is known to be clear.
+void ClearAround(AddressRange block, AddressRange clear) {
+  if (clear.empty()) clear = {block.end, block.end};
+  std::memset(block.data(), 0, clear.begin - block.begin);
+  std::memset(reinterpret_cast<void*>(clear.end), 0, block.end - clear.end);
+  Reveal(block.data(), block.size());
+}
+
+// If malloc has no memory for the arena's own records, addresses or idle pages are lost, which is
+// better than failing to free a block.
+template <typename Function>
+void DespiteBadAlloc(Function function) try {
+  function();
+} catch (const std::bad_alloc&) {
+  return;
+}
+
+}  // namespace
+
+constinit thread_local CurrentCache current_cache;
+
+// This thread's caches, which go back to their arenas when it ends.
+class ArenaCore::CacheOwner {
+ public:
+  ~CacheOwner() {
+    current_cache = {.thread_ended = true};
+    for (const Entry& entry : entries_) {
+      const std::shared_ptr<ArenaCore> core = entry.core.lock();
+      if (core != nullptr && entry.cache != nullptr) core->RemoveCache(entry.cache);
+    }
+  }
+
+  ThreadCache* For(ArenaCore& core) {
+    for (const Entry& entry : entries_) {
+      if (entry.arena == core.id_) return entry.cache;
+    }
+    std::erase_if(entries_, [](const Entry& entry) { return entry.core.expired(); });
+    entries_.push_back({core.id_, core.weak_from_this(), core.AddCache()});
+    return entries_.back().cache;
+  }
+
+ private:
+  struct Entry {
+    uint64_t arena;
+    std::weak_ptr<ArenaCore> core;
+    ThreadCache* cache;
+  };
+  std::vector<Entry> entries_;
+};
+
+ArenaCore::ArenaCore(const ArenaSettings& settings)
+    : id_(++last_arena_id),
+      settings_(settings),
+      // A memory tool would take the forecast's look into a block for a misuse.
+      forecasts_(settings.frugal && !settings.all_blocks_are_written && !kMemoryToolIsWatching),
+      pages_(settings.limit, settings.frugal, settings.huge_pages),
+      spaces_{BestFit(pages_, size_t{64} << 20), BestFit(pages_, size_t{256} << 20),
+              BestFit(pages_, size_t{16} << 30)},
+      decay_(pages_),
+      mutex_({.before = [this] { BeforeFork(); }, .in_child = [this] { InForkedChild(); }}) {}
+
+ArenaCore::~ArenaCore() {
+  StopScavenger();
+  if (!settings_.in_size_map) return;
+  for (const BestFit& space : spaces_) {
+    for (const auto& [end, begin] : space.mapped().begins()) SizeMap::Forget({begin, end});
+  }
+}
+
+ThreadCache* ArenaCore::SwitchCache() try {
+  if (current_cache.thread_ended) return nullptr;
+  thread_local CacheOwner owner;
+  current_cache = {id_, owner.For(*this)};
+  return current_cache.cache;
+} catch (const std::bad_alloc&) {
+  return nullptr;
+}
+
+ThreadCache* ArenaCore::AddCache() {
+  if (settings_.limit < kLeastRoomyLimit) return nullptr;
+  const Lock lock(mutex_);
+  return caches_.emplace_back(std::make_unique<ThreadCache>()).get();
+}
+
+void ArenaCore::RemoveCache(ThreadCache* cache) {
+  const Lock lock(mutex_);
+  MergeCounters(cache);
+  Drain(cache);
+  std::erase_if(caches_, [cache](const auto& owned) { return owned.get() == cache; });
+  WakeScavenger();
+}
+
+void* ArenaCore::AllocateShared(size_t bytes, size_t alignment, Wish wish, ThreadCache* cache) {
+  ThreadCache::Bin* bin = nullptr;
+  if (cache != nullptr && cache->room > 0 && SpaceOf(bytes, alignment) != Space::kLarge) {
+    bin = &cache->BinFor(bytes, alignment);
+  }
+  AddressRange block, clear;
+  {
+    const Lock lock(mutex_);
+    MergeCounters(cache);
+    const auto [taken, zeroed] =
+        Take(bytes, alignment, wish, bin != nullptr ? bin->depth / 2 : 1, cache);
+    if (taken.empty()) {
+      ++failures_;
+      return nullptr;
+    }
+    if (bin != nullptr) {
+      for (uintptr_t spare = taken.end - bin->block_bytes; spare > taken.begin;
+           spare -= bin->block_bytes) {
+        cache->Put(*bin, reinterpret_cast<void*>(spare));
+      }
+    }
+    ++allocations_;
+    AddLive(static_cast<int64_t>(bytes));
+    block = {taken.begin, taken.begin + bytes};
+    if (zeroed) clear = block.Inner(pages_.unit_bytes());
+  }
+  Unpoison(block.data(), bytes);
+  if (wish == Wish::kZeros) ClearAround(block, clear);
+  return block.data();
+}
+
+void ArenaCore::DeallocateShared(void* block, size_t bytes, size_t alignment, ThreadCache* cache) {
+  const Lock lock(mutex_);
+  MergeCounters(cache);
+  const AddressRange range = BlockRange(block, RoundedSize(bytes, alignment));
+  if (const Space space = SpaceOf(bytes, alignment); space == Space::kLarge) {
+    GiveLarge(range);
+  } else {
+    Give(space, range);
+    if (cache != nullptr) {
+      Shed(*cache, SizeClassOf(bytes, alignment), cache->BinFor(bytes, alignment).depth / 2);
+      if (cache->room <= 0) Drain(cache);
+    }
+  }
+  ++releases_;
+  AddLive(-static_cast<int64_t>(bytes));
+  WakeScavenger();
+}
+
+bool ArenaCore::Resize(void* block, size_t bytes, size_t new_bytes, size_t alignment) {
+  const Space space = SpaceOf(bytes, alignment);
+  if (new_bytes > kMaxBlockBytes || space != SpaceOf(new_bytes, alignment)) return false;
+  const AddressRange range = BlockRange(block, RoundedSize(bytes, alignment));
+  const uintptr_t new_end = range.begin + RoundedSize(new_bytes, alignment);
+  ThreadCache* cache = Cache();
+  const Lock lock(mutex_);
+  MergeCounters(cache);
+  if (new_end > range.end) {
+    try {
+      const Residency residency = settings_.frugal ? Residency::kAsFound : Residency::kResident;
+      if (!Addresses(space).TakeAt({range.end, new_end}, residency)) return false;
+    } catch (const std::bad_alloc&) {
+      return false;
+    }
+    decay_.NoteUse(new_end - range.end);
+  }
+  forecast_.Forget(range.begin);
+  if (new_bytes > bytes) Unpoison(static_cast<char*>(block) + bytes, new_bytes - bytes);
+  if (new_bytes < bytes) Poison(static_cast<char*>(block) + new_bytes, bytes - new_bytes);
+  if (new_end < range.end) Give(space, {new_end, range.end});
+  AddLive(static_cast<int64_t>(new_bytes - bytes));
+  WakeScavenger();
+  return true;
+}
+
+AllocatorStats ArenaCore::Stats() {
+  const Lock lock(mutex_);
+  int64_t live = live_;
+  AllocatorStats stats{.held_bytes = pages_.held_bytes(),
+                       .peak_held_bytes = pages_.peak_held_bytes(),
+                       .allocations = allocations_,
+                       .releases = releases_,
+                       .failures = failures_};
+  for (const auto& cache : caches_) {
+    stats.releases += cache->releases.get();
+    stats.allocations += cache->allocations.get();
+    live += cache->live.get();
+    peak_live_ = std::max(peak_live_, live_ + cache->peak.get());
+  }
+  peak_live_ = std::max(peak_live_, live);
+  stats.live_bytes = std::min<size_t>(std::max<int64_t>(live, 0), stats.held_bytes);
+  stats.peak_live_bytes = std::min<size_t>(peak_live_, stats.peak_held_bytes);
+  return stats;
+}
+
+void ArenaCore::RestartStats() {
+  ThreadCache* own = Cache();
+  const Lock lock(mutex_);
+  MergeCounters(own);
+  uint64_t released = releases_;
+  for (const auto& cache : caches_) released += cache->releases.get();
+  allocations_ -= released;
+  releases_ -= released;
+  failures_ = 0;
+  peak_live_ = 0;
+  pages_.ResetPeak();
+}
+
+size_t ArenaCore::Trim() {
+  ThreadCache* cache = Cache();
+  const Lock lock(mutex_);
+  Drain(cache);
+  const size_t bytes = Release(SIZE_MAX);
+  Decommit();
+  if (AddressSpaceIsLimited()) ReleaseAddresses();
+  return bytes;
+}
+
+bool ArenaCore::Owns(const void* address) {
+  const Lock lock(mutex_);
+  return std::ranges::any_of(spaces_, [address](const BestFit& space) {
+    return !space.mapped().Find(reinterpret_cast<uintptr_t>(address)).empty();
+  });
+}
+
+BestFit::Placement ArenaCore::Take(size_t bytes, size_t alignment, Wish wish, size_t count,
+                                   ThreadCache* cache) {
+  if (bytes > std::min(kMaxBlockBytes, pages_.limit()) || alignment > kMaxBlockBytes) return {};
+  const Space space = SpaceOf(bytes, alignment);
+  bytes = RoundedSize(bytes, alignment);
+  BestFit::Placement placed = Place(space, bytes, alignment, wish, count);
+  if (placed.range.empty()) {
+    // Give up all that can be spared, and try again, at last on units of the block's own.
+    Drain(cache);
+    ReleaseAddresses();
+    placed = Place(space, bytes, alignment, wish, 1);
+    if (placed.range.empty()) {
+      placed = Place(space, bytes, std::max(alignment, pages_.unit_bytes()), wish, 1);
+    }
+    if (placed.range.empty()) ReleaseAddresses();
+  }
+  return placed;
+}
+
+BestFit::Placement ArenaCore::Place(Space space, size_t bytes, size_t alignment, Wish wish,
+                                    size_t count) {
+  const bool large = bytes > kSmallBytes;
+  const bool zeros = wish == Wish::kZeros;
+  const bool could_be_resident = pages_.idle_bytes() >= bytes / 2;
+  Residency residency = settings_.frugal && !large ? Residency::kAsFound : Residency::kResident;
+  BestFit::Placement placed;
+  try {
+    if (forecasts_ && large && !forecast_.Trusts(bytes, zeros)) {
+      residency = wish == Wish::kHugePages ? Residency::kUntouchedHuge : Residency::kUntouched;
+    }
+    placed = Addresses(space).Take(bytes, alignment, count, residency);
+    if (placed.range.empty()) return {};
+    decay_.NoteUse(placed.range.size());
+    const AddressRange starts{placed.range.begin, placed.range.end - bytes};
+    if (settings_.in_size_map &&
+        !(SizeMap::Adopt(starts.begin, *this, space) && SizeMap::Adopt(starts.end, *this, space))) {
+      throw std::bad_alloc();
+    }
+    if (forecasts_ && large) {
+      if (residency == Residency::kResident) {
+        forecast_.NoteTrusted(placed.range, zeros);
+      } else {
+        forecast_.NoteDenied(placed.range, zeros, could_be_resident);
+      }
+    }
+    return placed;
+  } catch (const std::bad_alloc&) {
+    if (!placed.range.empty()) Give(space, placed.range);
+    return {};
+  }
+}
+
+void ArenaCore::Give(Space space, AddressRange range) {
+  DespiteBadAlloc([&addresses = Addresses(space), range] { addresses.Give(range); });
+}
+
+void ArenaCore::GiveLarge(AddressRange range) {
+  const bool worth_keeping = !forecasts_ || forecast_.Retire(range.begin);
+  Give(Space::kLarge, range);
+  if (worth_keeping) return;
+  // So idle memory is resident, and the system stops charging for a vast block at once.
+  DespiteBadAlloc([&pages = pages_, range] { pages.Drop(range.Inner(pages.unit_bytes())); });
+  if (range.size() >= 16 * kHugePageBytes) Decommit();
+}
+
+// Gives back all but `keep` of the cached blocks of one class, neighbours at one go.
+void ArenaCore::Shed(ThreadCache& cache, size_t size_class, size_t keep) {
+  ThreadCache::Bin& bin = cache.bins[size_class];
+  while (bin.count > keep) {
+    AddressRange run = BlockRange(cache.Take(bin), bin.block_bytes);
+    for (; bin.count > keep; cache.Take(bin)) {
+      const AddressRange next = BlockRange(bin.blocks[bin.count - 1], bin.block_bytes);
+      if (next.begin != run.end && next.end != run.begin) break;
+      run = {std::min(run.begin, next.begin), std::max(run.end, next.end)};
+    }
+    Give(size_class < kTinyClasses ? Space::kTiny : Space::kSmall, run);
+  }
+}
+
+void ArenaCore::Drain(ThreadCache* cache) {
+  if (cache == nullptr) return;
+  for (size_t i = 0; i < kSizeClasses; ++i) Shed(*cache, i, 0);
+}
+
+void ArenaCore::MergeCounters(ThreadCache* cache) {
+  if (cache == nullptr) return;
+  allocations_ += cache->allocations.get();
+  releases_ += cache->releases.get();
+  peak_live_ = std::max(peak_live_, live_ + cache->peak.get());
+  live_ += cache->live.get();
+  for (OneWriterCounter* counter :
+       {&cache->allocations, &cache->releases, &cache->live, &cache->peak}) {
+    counter->set(0);
+  }
+}
+
+void ArenaCore::AddLive(int64_t change) {
+  live_ += change;
+  peak_live_ = std::max(peak_live_, live_);
+}
+
+size_t ArenaCore::Release(size_t bytes) {
+  const size_t before = pages_.held_bytes();
+  DespiteBadAlloc([&pages = pages_, bytes] { pages.Release(bytes); });
+  return before - pages_.held_bytes();
+}
+
+void ArenaCore::Decommit() {
+  DespiteBadAlloc([&pages = pages_] {
+    for (const AddressRange run : pages.Decommit()) SizeMap::Forget(run);
+  });
+}
+
+void ArenaCore::ReleaseAddresses() {
+  Release(SIZE_MAX);
+  DespiteBadAlloc([&pages = pages_, &spaces = spaces_] {
+    for (const AddressRange run : pages.Decommit()) SizeMap::Forget(run);
+    for (BestFit& space : spaces) space.ReleaseAddresses();
+  });
+}
+
+void ArenaCore::WakeScavenger() {
+  if (!settings_.frugal || scavenging_ || pages_.idle_bytes() < Decay::kLeastIdleBytes) return;
+  decay_.Wake(Decay::Clock::now());
+  scavenger_ = Ticker::Start([this] { return Scavenge(); });
+  scavenging_ = scavenger_ != nullptr;
+  // With nobody to release it later, little may be kept.
+  if (!scavenging_ && pages_.idle_bytes() > 2 * pages_.slack_bytes()) {
+    Release(pages_.idle_bytes() - pages_.slack_bytes());
+    Decommit();
+  }
+}
+
+std::optional<std::chrono::nanoseconds> ArenaCore::Scavenge() {
+  const size_t resident = ProcessResidentBytes();
+  size_t surplus = 0;
+  {
+    const Lock lock(mutex_);
+    DespiteBadAlloc(
+        [&, &decay = decay_] { surplus = decay.Surplus(Decay::Clock::now(), resident); });
+  }
+  // A little at a time, so that other threads get the lock.
+  const bool releases = surplus > 0;
+  while (surplus > 0) {
+    const Lock lock(mutex_);
+    const size_t released = Release(std::min(surplus, 8 * kHugePageBytes));
+    surplus = released > 0 ? surplus - std::min(surplus, released) : 0;
+  }
+  const Lock lock(mutex_);
+  if (releases) Decommit();
+  if (!decay_.may_sleep() || pages_.idle_bytes() >= Decay::kLeastIdleBytes) return decay_.period();
+  scavenging_ = false;
+  return std::nullopt;
+}
+
+void ArenaCore::StopScavenger() {
+  std::unique_ptr<Ticker> scavenger;
+  {
+    const Lock lock(mutex_);
+    scavenger = std::move(scavenger_);
+  }
+  scavenger.reset();
+  const Lock lock(mutex_);
+  if (scavenger_ == nullptr) scavenging_ = false;
+}
+
+// Idle pages would fault in both processes anyway. With none left, neither needs a scavenger until
+// it frees something, and Python sees no thread to warn of.
+void ArenaCore::BeforeFork() {
+  if (!settings_.frugal) return;
+  StopScavenger();
+  const Lock lock(mutex_);
+  Release(SIZE_MAX);
+  Decommit();
+}
+
+void ArenaCore::InForkedChild() {
+  // Another thread may have started one since, which was not forked and cannot be joined.
+  std::ignore = scavenger_.release();
+  scavenging_ = false;
+}
+
+}  // namespace aliquot::internal

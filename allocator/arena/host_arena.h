@@ -1,0 +1,69 @@
+// A frugal arena with the malloc family, for hosts that do not pass a block's size back.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <utility>
+
+#include "allocator/arena/arena_core.h"
+#include "allocator/arena/size_map.h"
+
+namespace aliquot::internal {
+
+// Thread-safe. A block that is asked for at kTinyAlignment or less may have no more than that.
+class HostArena final : public Allocator {
+ public:
+  explicit HostArena(const ArenaSettings& settings)
+      : core_(std::make_shared<ArenaCore>(settings)) {}
+
+  // Carries a wish through the adaptors over a HostArena, to the requests that this thread makes
+  // of it meanwhile.
+  class WishScope {
+   public:
+    explicit WishScope(Wish wish);
+    ~WishScope();
+    WishScope(const WishScope&) = delete;
+    WishScope& operator=(const WishScope&) = delete;
+  };
+
+  void* Allocate(size_t bytes, size_t alignment) override;
+  void Deallocate(void* block, size_t bytes, size_t alignment) override {
+    core_->Deallocate(block, bytes, alignment);
+  }
+  AllocatorStats Stats() const override { return core_->Stats(); }
+  size_t Trim() override { return core_->Trim(); }
+  void RestartStats() { core_->RestartStats(); }
+
+  // The rest are for arenas that are `in_size_map`, and take no lock for most small blocks.
+  // `alignment` is at most kAlignment. Null if there is no memory.
+  void* Malloc(size_t bytes, size_t alignment, Wish wish) {
+    return Malloc(*core_, bytes, alignment, wish);
+  }
+
+  // Whether the address lies among the blocks of such an arena.
+  static bool Owns(const void* block) { return SizeMap::Find(block) != nullptr; }
+
+  // Frees a block from Malloc. False for a foreign pointer, which is left alone.
+  static bool Free(void* block) {
+    const SizeMap::Leaf* leaf = SizeMap::Find(block);
+    if (leaf == nullptr) return false;
+    leaf->arena()->Deallocate(block, leaf->Get(block), leaf->alignment());
+    return true;
+  }
+
+  // The contents of a block from Malloc in one of the new size, from the same arena. Null, with the
+  // block left as it was, if there is no memory.
+  static void* Reallocate(void* block, size_t bytes);
+
+ private:
+  static void* Malloc(ArenaCore& core, size_t bytes, size_t alignment, Wish wish) {
+    bytes = std::max<size_t>(bytes, 1);
+    void* block = core.Allocate(bytes, alignment, wish);
+    if (block != nullptr) SizeMap::Find(block)->Set(block, bytes);
+    return block;
+  }
+
+  const std::shared_ptr<ArenaCore> core_;
+};
+
+}  // namespace aliquot::internal
