@@ -11,7 +11,7 @@ namespace {
 
 size_t BlockBytes(size_t bytes) { return RoundUp(std::max<size_t>(bytes, 1), kAlignment); }
 
-Range AddressesOf(const void* data, size_t bytes) {
+AddressRange AddressesOf(const void* data, size_t bytes) {
   const auto begin = reinterpret_cast<uintptr_t>(data);
   return {begin, begin + bytes};
 }
@@ -32,7 +32,8 @@ void* WindowAllocator::Allocate(size_t bytes, size_t alignment) {
   if (bytes <= window_.size() && alignment <= window_.size()) {
     const size_t size = BlockBytes(bytes);
     const Lock lock(mutex_);
-    if (const Range fit = free_.BestFit(size, std::max(alignment, kAlignment)); !fit.empty()) {
+    if (const AddressRange fit = free_.BestFit(size, std::max(alignment, kAlignment));
+        !fit.empty()) {
       free_.Remove(AddressesOf(fit.data(), size));
       const auto offset = static_cast<size_t>(OffsetOf(fit.data()));
       ++stats_.allocations;
@@ -62,7 +63,7 @@ AllocatorStats WindowAllocator::Stats() const {
 // Gives back the pages above the last live block.
 size_t WindowAllocator::Trim() {
   const Lock lock(mutex_);
-  const Range top = free_.Find(AddressesOf(window_.data(), window_.size()).end - 1);
+  const AddressRange top = free_.Find(AddressesOf(window_.data(), window_.size()).end - 1);
   if (top.empty()) return 0;
   const size_t keep = RoundUp<size_t>(OffsetOf(top.data()), sysconf(_SC_PAGESIZE));
   if (keep >= stats_.held_bytes ||

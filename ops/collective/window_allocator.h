@@ -4,7 +4,7 @@
 #include <span>
 
 #include "aliquot/allocator/allocator.h"
-#include "allocator/arena/range_set.h"
+#include "allocator/arena/address_ranges.h"
 #include "allocator/system/mutex.h"
 
 namespace aliquot::internal {
@@ -27,7 +27,7 @@ class WindowAllocator final : public Allocator {
  private:
   const std::span<std::byte> window_;
   mutable Mutex mutex_;
-  RangeSet free_ ALIQUOT_GUARDED_BY(mutex_);
+  AddressRanges free_ ALIQUOT_GUARDED_BY(mutex_);
   // What is held is everything below the highest byte handed out.
   AllocatorStats stats_ ALIQUOT_GUARDED_BY(mutex_);
 };
