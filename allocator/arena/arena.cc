@@ -13,11 +13,14 @@ Arena::Arena(const ArenaOptions& options)
 Arena::~Arena() = default;
 
 void* Arena::Allocate(size_t bytes, size_t alignment) {
-  return core_->Allocate(bytes, std::max(alignment, kAlignment));
+  alignment = std::max(alignment, kAlignment);
+  void* block = core_->AllocateCached(bytes, alignment);
+  return block != nullptr ? block : core_->Allocate(bytes, alignment);
 }
 
 void Arena::Deallocate(void* block, size_t bytes, size_t alignment) {
-  core_->Deallocate(block, bytes, std::max(alignment, kAlignment));
+  alignment = std::max(alignment, kAlignment);
+  if (!core_->DeallocateCached(block, bytes, alignment)) core_->Deallocate(block, bytes, alignment);
 }
 
 bool Arena::Resize(void* block, size_t bytes, size_t new_bytes, size_t alignment) {

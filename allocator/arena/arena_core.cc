@@ -1,17 +1,19 @@
 #include "allocator/arena/arena_core.h"
 
 #include <algorithm>
-#include <atomic>
+#include <cstring>
 #include <new>
 #include <tuple>
 
 #include "allocator/arena/size_map.h"
+#include "allocator/guard/poison.h"
 #include "allocator/system/pages.h"
 
 namespace aliquot::internal {
 namespace {
 
-std::atomic<uint64_t> last_arena_id = 0;
+// It has no destructor, so it may be read after those of the thread have run.
+constinit thread_local bool thread_caches_ended = false;
 
 AddressRange BlockRange(const void* block, size_t rounded_bytes) {
   const auto begin = reinterpret_cast<uintptr_t>(block);
@@ -37,13 +39,11 @@ void DespiteBadAlloc(Function function) try {
 
 }  // namespace
 
-constinit thread_local CurrentCache current_cache;
-
 // This thread's caches, which go back to their arenas when it ends.
 class ArenaCore::CacheOwner {
  public:
   ~CacheOwner() {
-    current_cache = {.thread_ended = true};
+    thread_caches_ended = true;
     for (const Entry& entry : entries_) {
       const std::shared_ptr<ArenaCore> core = entry.core.lock();
       if (core != nullptr && entry.cache != nullptr) core->RemoveCache(entry.cache);
@@ -52,16 +52,16 @@ class ArenaCore::CacheOwner {
 
   ThreadCache* For(ArenaCore& core) {
     for (const Entry& entry : entries_) {
-      if (entry.arena == core.id_) return entry.cache;
+      if (entry.arena == &core && !entry.core.expired()) return entry.cache;
     }
     std::erase_if(entries_, [](const Entry& entry) { return entry.core.expired(); });
-    entries_.push_back({core.id_, core.weak_from_this(), core.AddCache()});
+    entries_.push_back({&core, core.weak_from_this(), core.AddCache()});
     return entries_.back().cache;
   }
 
  private:
   struct Entry {
-    uint64_t arena;
+    const ArenaCore* arena;
     std::weak_ptr<ArenaCore> core;
     ThreadCache* cache;
   };
@@ -69,8 +69,7 @@ class ArenaCore::CacheOwner {
 };
 
 ArenaCore::ArenaCore(const ArenaSettings& settings)
-    : id_(++last_arena_id),
-      settings_(settings),
+    : settings_(settings),
       // A memory tool would take the forecast's look into a block for a misuse.
       forecasts_(settings.frugal && !settings.all_blocks_are_written && !kMemoryToolIsWatching),
       pages_(settings.limit, settings.frugal, settings.huge_pages),
@@ -87,11 +86,11 @@ ArenaCore::~ArenaCore() {
   }
 }
 
-ThreadCache* ArenaCore::SwitchCache() try {
-  if (current_cache.thread_ended) return nullptr;
+ThreadCache* ArenaCore::Cache() try {
+  if (const Slot& slot = ThisThreadsSlot(); slot.IsThisThreads()) return slot.cache;
+  if (thread_caches_ended) return nullptr;
   thread_local CacheOwner owner;
-  current_cache = {id_, owner.For(*this)};
-  return current_cache.cache;
+  return owner.For(*this);
 } catch (const std::bad_alloc&) {
   return nullptr;
 }
@@ -99,15 +98,41 @@ ThreadCache* ArenaCore::SwitchCache() try {
 ThreadCache* ArenaCore::AddCache() {
   if (settings_.limit < kLeastRoomyLimit) return nullptr;
   const Lock lock(mutex_);
-  return caches_.emplace_back(std::make_unique<ThreadCache>()).get();
+  ThreadCache* cache = caches_.emplace_back(std::make_unique<ThreadCache>()).get();
+  // The short cut tells a memory tool nothing.
+  if (Slot& slot = ThisThreadsSlot(); slot.thread == nullptr && !kMemoryToolIsWatching) {
+    slot.cache = cache;
+    slot.thread = __builtin_thread_pointer();
+  }
+  return cache;
 }
 
 void ArenaCore::RemoveCache(ThreadCache* cache) {
   const Lock lock(mutex_);
+  if (Slot& slot = ThisThreadsSlot(); slot.IsThisThreads()) slot.thread = nullptr;
   MergeCounters(cache);
   Drain(cache);
   std::erase_if(caches_, [cache](const auto& owned) { return owned.get() == cache; });
   WakeScavenger();
+}
+
+void* ArenaCore::Allocate(size_t bytes, size_t alignment, Wish wish) {
+  ThreadCache* cache = Cache();
+  void* block = cache != nullptr && SpaceOf(bytes, alignment) != Space::kLarge
+                    ? cache->Allocate(bytes, alignment)
+                    : nullptr;
+  if (block == nullptr) return AllocateShared(bytes, alignment, wish, cache);
+  Unpoison(block, bytes);
+  return wish == Wish::kZeros ? std::memset(block, 0, bytes) : block;
+}
+
+void ArenaCore::Deallocate(void* block, size_t bytes, size_t alignment) {
+  Poison(block, bytes);
+  ThreadCache* cache = Cache();
+  if (cache == nullptr || SpaceOf(bytes, alignment) == Space::kLarge ||
+      !cache->Deallocate(block, bytes, alignment)) {
+    DeallocateShared(block, bytes, alignment, cache);
+  }
 }
 
 void* ArenaCore::AllocateShared(size_t bytes, size_t alignment, Wish wish, ThreadCache* cache) {
@@ -415,6 +440,10 @@ void ArenaCore::InForkedChild() {
   // Another thread may have started one since, which was not forked and cannot be joined.
   std::ignore = scavenger_.release();
   scavenging_ = false;
+  // New threads will have the addresses of those that were not forked.
+  for (Slot& slot : slots_) {
+    if (!slot.IsThisThreads()) slot.thread = nullptr;
+  }
 }
 
 }  // namespace aliquot::internal

@@ -3,8 +3,8 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <chrono>
-#include <cstring>
 #include <limits>
 #include <memory>
 #include <optional>
@@ -15,7 +15,6 @@
 #include "allocator/arena/decay.h"
 #include "allocator/arena/thread_cache.h"
 #include "allocator/arena/write_forecast.h"
-#include "allocator/guard/poison.h"
 #include "allocator/system/fork_safe_mutex.h"
 #include "allocator/system/ticker.h"
 
@@ -38,14 +37,6 @@ enum class Wish : uint8_t {
   kHugePages,  // Even if it is not known that the block will be written.
 };
 
-// The cache that this thread used last. It has no destructor, so reading it needs no guard.
-struct CurrentCache {
-  uint64_t arena = 0;
-  ThreadCache* cache = nullptr;
-  bool thread_ended = false;
-};
-[[gnu::visibility("hidden")]] extern constinit thread_local CurrentCache current_cache;
-
 // Thread-safe, and owned by a shared_ptr. Its methods are as Arena's, but alignments are kept as
 // they are given.
 class ArenaCore : public std::enable_shared_from_this<ArenaCore> {
@@ -53,23 +44,19 @@ class ArenaCore : public std::enable_shared_from_this<ArenaCore> {
   explicit ArenaCore(const ArenaSettings& settings);
   ~ArenaCore();
 
-  void* Allocate(size_t bytes, size_t alignment, Wish wish = Wish::kNone) {
-    ThreadCache* cache = Cache();
-    void* block = cache != nullptr && SpaceOf(bytes, alignment) != Space::kLarge
-                      ? cache->Allocate(bytes, alignment)
-                      : nullptr;
-    if (block == nullptr) return AllocateShared(bytes, alignment, wish, cache);
-    Unpoison(block, bytes);
-    return wish == Wish::kZeros ? std::memset(block, 0, bytes) : block;
-  }
+  void* Allocate(size_t bytes, size_t alignment, Wish wish = Wish::kNone);
+  void Deallocate(void* block, size_t bytes, size_t alignment);
 
-  void Deallocate(void* block, size_t bytes, size_t alignment) {
-    Poison(block, bytes);
-    ThreadCache* cache = Cache();
-    if (cache == nullptr || SpaceOf(bytes, alignment) == Space::kLarge ||
-        !cache->Deallocate(block, bytes, alignment)) {
-      DeallocateShared(block, bytes, alignment, cache);
-    }
+  // The common cases of those two, which call nothing. They may always fail.
+  void* AllocateCached(size_t bytes, size_t alignment) {
+    const Slot& slot = ThisThreadsSlot();
+    if (!slot.IsThisThreads() || SpaceOf(bytes, alignment) == Space::kLarge) return nullptr;
+    return slot.cache->Allocate(bytes, alignment);
+  }
+  bool DeallocateCached(void* block, size_t bytes, size_t alignment) {
+    const Slot& slot = ThisThreadsSlot();
+    return slot.IsThisThreads() && SpaceOf(bytes, alignment) != Space::kLarge &&
+           slot.cache->Deallocate(block, bytes, alignment);
   }
 
   bool Resize(void* block, size_t bytes, size_t new_bytes, size_t alignment);
@@ -83,9 +70,24 @@ class ArenaCore : public std::enable_shared_from_this<ArenaCore> {
  private:
   class CacheOwner;
 
+  // A short cut to a thread's cache, since `thread_local` costs a call in a loaded library. A
+  // thread whose slot another has taken goes the long way.
+  struct Slot {
+    std::atomic<void*> thread = nullptr;
+    ThreadCache* cache = nullptr;  // Only that thread touches it.
+
+    bool IsThisThreads() const {
+      return thread.load(std::memory_order_relaxed) == __builtin_thread_pointer();
+    }
+  };
+  static constexpr int kSlotBits = 8;
+  Slot& ThisThreadsSlot() {
+    const auto thread = reinterpret_cast<uintptr_t>(__builtin_thread_pointer());
+    return slots_[thread * 0x9e37'79b9'7f4a'7c15 >> (64 - kSlotBits)];
+  }
+
   // The calling thread's, or null if it has none.
-  ThreadCache* Cache() { return current_cache.arena == id_ ? current_cache.cache : SwitchCache(); }
-  ThreadCache* SwitchCache();
+  ThreadCache* Cache();
   ThreadCache* AddCache();
   void RemoveCache(ThreadCache* cache);
 
@@ -117,11 +119,11 @@ class ArenaCore : public std::enable_shared_from_this<ArenaCore> {
   void BeforeFork();
   void InForkedChild() ABSL_NO_THREAD_SAFETY_ANALYSIS;
 
-  const uint64_t id_;  // Unlike its address, this is never that of a later arena.
+  std::array<Slot, 1 << kSlotBits> slots_;
   const ArenaSettings settings_;
   const bool forecasts_;
 
-  // Off the line of `id_`, which every call reads.
+  // Off the lines of `slots_`, which every call reads.
   alignas(kAlignment) PagePool pages_ ALIQUOT_GUARDED_BY(mutex_);
   std::array<BestFit, 3> spaces_ ALIQUOT_GUARDED_BY(mutex_);
   WriteForecast forecast_ ALIQUOT_GUARDED_BY(mutex_);

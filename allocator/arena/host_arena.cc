@@ -16,12 +16,26 @@ void* HostArena::Allocate(size_t bytes, size_t alignment) {
   return core_->Allocate(bytes, alignment, current_wish);
 }
 
+void* HostArena::Malloc(ArenaCore& core, size_t bytes, size_t alignment, Wish wish) {
+  bytes = std::max<size_t>(bytes, 1);
+  void* block = core.Allocate(bytes, alignment, wish);
+  if (block != nullptr) SizeMap::At(block).Set(block, bytes, alignment);
+  return block;
+}
+
+bool HostArena::Free(void* block) {
+  const SizeMap::Leaf* leaf = SizeMap::Find(block);
+  if (leaf == nullptr) return false;
+  leaf->arena()->Deallocate(block, leaf->Get(block), leaf->alignment());
+  return true;
+}
+
 void* HostArena::Reallocate(void* block, size_t bytes) {
   bytes = std::max<size_t>(bytes, 1);
-  const SizeMap::Leaf& leaf = *SizeMap::Find(block);
+  const SizeMap::Leaf& leaf = SizeMap::At(block);
   const size_t old_bytes = leaf.Get(block);
   if (leaf.arena()->Resize(block, old_bytes, bytes, leaf.alignment())) {
-    leaf.Set(block, bytes);
+    leaf.Set(block, bytes, leaf.alignment());
     return block;
   }
   auto* moved = static_cast<char*>(Malloc(*leaf.arena(), bytes, leaf.alignment(), Wish::kNone));

@@ -40,28 +40,30 @@ class HostArena final : public Allocator {
     return Malloc(*core_, bytes, alignment, wish);
   }
 
+  // The common cases of Malloc and Free, which call nothing. They may always fail.
+  void* MallocCached(size_t bytes, size_t alignment) {
+    void* block = bytes > 0 ? core_->AllocateCached(bytes, alignment) : nullptr;
+    if (block != nullptr) SizeMap::At(block).Set(block, bytes, alignment);
+    return block;
+  }
+  static bool FreeCached(void* block) {
+    const SizeMap::Leaf* leaf = SizeMap::Find(block);
+    return leaf != nullptr &&
+           leaf->arena()->DeallocateCached(block, leaf->Get(block), leaf->alignment());
+  }
+
   // Whether the address lies among the blocks of such an arena.
   static bool Owns(const void* block) { return SizeMap::Find(block) != nullptr; }
 
   // Frees a block from Malloc. False for a foreign pointer, which is left alone.
-  static bool Free(void* block) {
-    const SizeMap::Leaf* leaf = SizeMap::Find(block);
-    if (leaf == nullptr) return false;
-    leaf->arena()->Deallocate(block, leaf->Get(block), leaf->alignment());
-    return true;
-  }
+  static bool Free(void* block);
 
   // The contents of a block from Malloc in one of the new size, from the same arena. Null, with the
   // block left as it was, if there is no memory.
   static void* Reallocate(void* block, size_t bytes);
 
  private:
-  static void* Malloc(ArenaCore& core, size_t bytes, size_t alignment, Wish wish) {
-    bytes = std::max<size_t>(bytes, 1);
-    void* block = core.Allocate(bytes, alignment, wish);
-    if (block != nullptr) SizeMap::Find(block)->Set(block, bytes);
-    return block;
-  }
+  static void* Malloc(ArenaCore& core, size_t bytes, size_t alignment, Wish wish);
 
   const std::shared_ptr<ArenaCore> core_;
 };

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -26,18 +26,27 @@ constexpr Space SpaceOf(size_t bytes, size_t alignment) {
 inline constexpr size_t kTinyClasses = kTinyBytes / kTinyAlignment;
 inline constexpr size_t kEvenClasses = kTinyClasses + 4096 / kAlignment;
 
-constexpr size_t SizeClassOf(size_t bytes, size_t alignment) {
-  const size_t last = std::max<size_t>(bytes, 1) - 1;
-  if (last < kTinyBytes && alignment <= kTinyAlignment) return last / kTinyAlignment;
-  if (last < 4096) return kTinyClasses + last / kAlignment;
-  const size_t octave = std::bit_width(last / 8192);
-  return kEvenClasses + 32 * octave + (last >> (7 + octave)) % 32;
-}
-
 constexpr size_t BytesOfSizeClass(size_t index) {
   if (index < kTinyClasses) return (index + 1) * kTinyAlignment;
   if (index < kEvenClasses) return (index + 1 - kTinyClasses) * kAlignment;
   return (33 + (index - kEvenClasses) % 32) << (7 + (index - kEvenClasses) / 32);
+}
+
+// By the size in alignments, less one.
+inline constexpr auto kSmallSizeClasses = [] {
+  std::array<uint8_t, kSmallBytes / kAlignment> classes{};
+  uint8_t index = kTinyClasses;
+  for (size_t i = 0; i < classes.size(); ++i) {
+    if (BytesOfSizeClass(index) <= i * kAlignment) ++index;
+    classes[i] = index;
+  }
+  return classes;
+}();
+
+constexpr size_t SizeClassOf(size_t bytes, size_t alignment) {
+  const size_t last = std::max<size_t>(bytes, 1) - 1;
+  if (last < kTinyBytes && alignment <= kTinyAlignment) return last / kTinyAlignment;
+  return kSmallSizeClasses[last / kAlignment];
 }
 
 inline constexpr size_t kSizeClasses = SizeClassOf(kSmallBytes, kAlignment) + 1;

@@ -19,18 +19,18 @@ class ArenaCore;
 // block could start. Whoever has a block may read and write its entry, on any thread.
 class SizeMap {
  public:
-  class Leaf {
+  class alignas(32) Leaf {
    public:
     ArenaCore* arena() const { return arena_.load(std::memory_order_relaxed); }
     size_t alignment() const { return space_ == Space::kTiny ? kTinyAlignment : kAlignment; }
 
     size_t Get(const void* block) const {
-      return Visit(block, [](const auto& entry) { return size_t{entry} + 1; });
+      return Visit(block, space_, [](const auto& entry) { return size_t{entry} + 1; });
     }
 
     // `bytes` is not 0. Threads may share a line of entries, so one that is right is left alone.
-    void Set(const void* block, size_t bytes) const {
-      Visit(block, [bytes](auto& entry) {
+    void Set(const void* block, size_t bytes, size_t alignment) const {
+      Visit(block, SpaceOf(bytes, alignment), [bytes](auto& entry) {
         if (entry != bytes - 1) entry = bytes - 1;
         return bytes;
       });
@@ -40,12 +40,12 @@ class SizeMap {
     friend class SizeMap;
 
     template <typename Function>
-    size_t Visit(const void* block, Function function) const {
+    size_t Visit(const void* block, Space space, Function function) const {
       const size_t offset = reinterpret_cast<uintptr_t>(block) % kHugePageBytes;
-      if (space_ == Space::kSmall) {
+      if (space == Space::kSmall) {
         return function(static_cast<uint16_t*>(entries_)[offset / kAlignment]);
       }
-      if (space_ == Space::kTiny) {
+      if (space == Space::kTiny) {
         return function(static_cast<uint8_t*>(entries_)[offset / kTinyAlignment]);
       }
       return function(static_cast<uint64_t*>(entries_)[offset / kSmallBytes]);
@@ -63,6 +63,12 @@ class SizeMap {
     Leaf* leaves = root[page / kFanOut].load(std::memory_order_acquire);
     if (leaves == nullptr || leaves[page % kFanOut].arena() == nullptr) return nullptr;
     return &leaves[page % kFanOut];
+  }
+
+  // For an address in an adopted page.
+  static Leaf& At(const void* address) {
+    const uintptr_t page = reinterpret_cast<uintptr_t>(address) / kHugePageBytes;
+    return root[page / kFanOut].load(std::memory_order_relaxed)[page % kFanOut];
   }
 
   // These two need the lock of the arena whose pages they are. False if there is no memory.

@@ -29,12 +29,12 @@ class OneWriterCounter {
 // Only its own thread changes it. The counters are of what that has done since it last took the
 // arena's lock.
 struct alignas(kAlignment) ThreadCache {
-  static constexpr size_t kMaxDepth = 32;
+  static constexpr size_t kMaxDepth = 30;  // So that a bin takes 256 bytes.
 
   struct Bin {
-    uint16_t count = 0;
-    uint16_t depth = 0;
-    uint32_t block_bytes = 0;
+    uint32_t count = 0;
+    uint32_t depth = 0;
+    size_t block_bytes = 0;
     std::array<void*, kMaxDepth> blocks;
   };
 

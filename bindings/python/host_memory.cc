@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "aliquot/allocator/status.h"
+#include "allocator/guard/poison.h"
 #include "bindings/python/check/checker.h"
 #include "bindings/python/job_tally.h"
 #include "bindings/python/stacks.h"
@@ -22,6 +23,18 @@ HostMemory& HostMemory::Get() {
 Allocator& HostMemory::InstalledOrDefault() const {
   Allocator* allocator = installed();
   return allocator != nullptr ? *allocator : DefaultAllocator();
+}
+
+bool HostMemory::AllocateInFull(size_t bytes, size_t alignment, internal::Wish wish, void** block) {
+  internal::HostArena* arena = direct_.load(std::memory_order_acquire);
+  if (arena == nullptr) return AllocateThroughAdaptors(bytes, alignment, wish, block);
+  *block = arena->Malloc(bytes, alignment, wish);
+  if (is_job_worker) TallyAllocation(*arena, bytes, *block == nullptr);
+  return true;
+}
+
+bool HostMemory::FreeInFull(void* block) {
+  return internal::HostArena::Free(block) || table_.Free(block);
 }
 
 bool HostMemory::AllocateThroughAdaptors(size_t bytes, size_t alignment, internal::Wish wish,

@@ -26,19 +26,23 @@ class HostMemory {
   Allocator& InstalledOrDefault() const;
 
   // False while aliquot is not installed. Otherwise sets `block`, to null if there is no memory.
-  bool Allocate(size_t bytes, size_t alignment, internal::Wish wish, void** block) {
+  [[gnu::always_inline]] bool Allocate(size_t bytes, size_t alignment, internal::Wish wish,
+                                       void** block) {
     internal::HostArena* arena = direct_.load(std::memory_order_acquire);
-    if (arena == nullptr) return AllocateThroughAdaptors(bytes, alignment, wish, block);
-    *block = arena->Malloc(bytes, alignment, wish);
-    if (is_job_worker) TallyAllocation(*arena, bytes, *block == nullptr);
-    return true;
+    if (arena != nullptr && wish == internal::Wish::kNone && !is_job_worker) {
+      *block = arena->MallocCached(bytes, alignment);
+      if (*block != nullptr) return true;
+    }
+    return AllocateInFull(bytes, alignment, wish, block);
   }
 
   // For a host that has no other allocator to turn to.
   void* AllocateEvenIfUninstalled(size_t bytes);
 
   // These know the blocks of every installation. A foreign pointer is left alone.
-  bool Free(void* block) { return internal::HostArena::Free(block) || table_.Free(block); }
+  [[gnu::always_inline]] bool Free(void* block) {
+    return internal::HostArena::FreeCached(block) || FreeInFull(block);
+  }
   bool Owns(void* block) { return internal::HostArena::Owns(block) || table_.Owns(block); }
   void* Reallocate(void* block, size_t bytes);
 
@@ -64,6 +68,8 @@ class HostMemory {
     std::optional<RecordingAllocator> recording;
   };
 
+  bool AllocateInFull(size_t bytes, size_t alignment, internal::Wish wish, void** block);
+  bool FreeInFull(void* block);
   bool AllocateThroughAdaptors(size_t bytes, size_t alignment, internal::Wish wish, void** block);
 
   std::atomic<Allocator*> installed_ = nullptr;

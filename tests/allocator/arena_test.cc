@@ -103,7 +103,7 @@ class Churn {
       if (choice < 47) {
         const size_t alignment = size_t{1} << (choice < 40 ? 6 : random() % (host_ ? 7 : 18));
         const auto wish = static_cast<internal::Wish>(host_ ? random() % 3 : 0);
-        auto* data = static_cast<char*>(host_ ? host_->Malloc(bytes, alignment, wish)
+        auto* data = static_cast<char*>(host_ ? Malloc(bytes, alignment, wish)
                                               : table_.Allocate(arena_, bytes, alignment));
         if (data != nullptr && wish == internal::Wish::kZeros) VerifyZeros(data, bytes);
         EXPECT_EQ(reinterpret_cast<uintptr_t>(data) % alignment, 0);
@@ -145,11 +145,19 @@ class Churn {
     }
   }
 
+  void* Malloc(size_t bytes, size_t alignment, internal::Wish wish) {
+    void* block = wish == internal::Wish::kNone ? host_->MallocCached(bytes, alignment) : nullptr;
+    return block != nullptr ? block : host_->Malloc(bytes, alignment, wish);
+  }
+
   void* Reallocate(void* block, size_t bytes) {
     return host_ ? internal::HostArena::Reallocate(block, bytes) : table_.Reallocate(block, bytes);
   }
 
-  bool Free(void* block) { return host_ ? internal::HostArena::Free(block) : table_.Free(block); }
+  bool Free(void* block) {
+    if (host_ == nullptr) return table_.Free(block);
+    return internal::HostArena::FreeCached(block) || internal::HostArena::Free(block);
+  }
 
   void Enter(const Block& block) {
     if (block.bytes > 0) block.data[block.bytes - 1] = block.fill;
