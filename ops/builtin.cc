@@ -49,6 +49,15 @@ NodePass FuseAttention;
 NodePass LowerAttention;
 }  // namespace attention
 
+namespace control {
+void RegisterIf();
+void RegisterLoops();
+
+GraphPass InlineDecidedBranches;
+GraphPass LowerBodies;
+GraphPass SimplifyBodies;
+}  // namespace control
+
 namespace dnn {
 void RegisterBlockedOps();
 void RegisterConvolutions();
@@ -66,8 +75,10 @@ NodePass PackWeights;
 }  // namespace dnn
 
 namespace cut {
+void RegisterPieces();
+
 GraphPass ChooseCuts;
-}
+}  // namespace cut
 
 namespace {
 
@@ -97,6 +108,10 @@ void RegisterFamilies() {
   // attention/
   attention::RegisterAttention();
   attention::RegisterCacheWrites();
+  // control/, and the loop of a cut.
+  control::RegisterIf();
+  control::RegisterLoops();
+  cut::RegisterPieces();
   // scope/
   RegisterScopeOps();
   // tensorflow/
@@ -118,6 +133,7 @@ auto OnEachNode(NodePass* visit) {
 void RegisterPasses() {
   using enum Phase;
   const Pass passes[] = {
+      {"lower-bodies", kLower, -100, control::LowerBodies},
       {"lower-scopes", kLower, 0, LowerScopes},
       {"chain-accumulations", kLower, 10, ChainAccumulations},
       {"lower-attention", kLower, 50, OnEachNode(attention::LowerAttention)},
@@ -129,10 +145,13 @@ void RegisterPasses() {
       {"merge-equal-weights", kLower, 1000, MergeEqualWeights},
       {"gather-from-products", kLower, 1010, dnn::GatherFromProducts},
 
+      {"inline-constant-branches", kSimplify, -110, control::InlineDecidedBranches},
+      {"simplify-bodies", kSimplify, -100, control::SimplifyBodies},
       {"fold-affine-into-conv", kSimplify, 0, OnEachNode(dnn::FoldAffineIntoConv)},
       {"merge-folded-weights", kSimplify, 5, MergeEqualWeights},
       {"pack-weights", kSimplify, 10, OnEachNode(dnn::PackWeights)},
 
+      {"inline-decided-branches", kFuse, -100, control::InlineDecidedBranches},
       {"fuse-attention", kFuse, -20, OnEachNode(attention::FuseAttention)},
       {"fuse-patterns", kFuse, -10, OnEachNode(dnn::FusePatterns)},
       // After the fusions, which take activations into the nodes before them.

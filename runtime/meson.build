@@ -9,6 +9,7 @@ runtime_sources = files(
   'compile/schedule.cc',
   'compile/sharing.cc',
   'execute/arena_pool.cc',
+  'execute/body.cc',
   'execute/kernel_context.cc',
   'execute/load.cc',
   'execute/model.cc',

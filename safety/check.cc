@@ -2,6 +2,7 @@
 
 #include <ostream>
 
+#include "runtime/execute/body.h"
 #include "runtime/execute/model_state.h"
 #include "runtime/execute/step.h"
 #include "runtime/graph/prepare.h"
@@ -39,6 +40,7 @@ namespace internal {
 absl::StatusOr<CheckReport> CheckProgram(const Program& program, const ModelOptions& options,
                                          std::span<const Tensor* const> feeds) {
   const ThreadCount threads(options.threads);
+  const BodyOptions bodies(options);
   return Catching([&]() -> absl::StatusOr<CheckReport> {
     CheckReport report = VerifyProgram(program, feeds, options.threads);
     if (report.findings.empty()) {

@@ -21,6 +21,7 @@ void* ShadowMemory::Allocate(size_t bytes, size_t alignment) {
     Paint(margin_fill_, start, margin);
     Paint(fill_, start + margin, bytes);
     Paint(margin_fill_, start + margin + bytes, margin);
+    if (trusted_) trusted_->emplace(start + margin, bytes);
     copies_.emplace(start, std::vector(start, start + total));
   } catch (const std::bad_alloc&) {
     upstream_.Deallocate(start, total, alignment);
@@ -32,9 +33,17 @@ void* ShadowMemory::Allocate(size_t bytes, size_t alignment) {
 void ShadowMemory::Deallocate(void* block, size_t bytes, size_t alignment) {
   const size_t margin = MarginFor(alignment);
   std::byte* start = static_cast<std::byte*>(block) - margin;
+  if (trusted_ && trusted_->erase(block) > 0) Accept({start + margin, bytes});
   Compare({start, bytes + 2 * margin});
   copies_.erase(start);
   upstream_.Deallocate(start, bytes + 2 * margin, alignment);
+}
+
+void ShadowMemory::EndTrust() {
+  if (!trusted_) return;
+  for (const auto& [block, bytes] : *trusted_)
+    Accept({static_cast<const std::byte*>(block), bytes});
+  trusted_.reset();
 }
 
 template <typename Visit>

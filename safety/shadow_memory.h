@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <functional>
 #include <map>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -32,6 +33,10 @@ class ShadowMemory final : public Allocator {
   // Watches the part of someone else's memory that is not watched yet. It must outlive this.
   void Watch(Bytes bytes);
 
+  // In between, new blocks may be written, though not their margins.
+  void BeginTrust() { trusted_.emplace(); }
+  void EndTrust();
+
   // All of these pass over bytes that are not watched.
   void Refill(Bytes bytes);
   void Accept(Bytes bytes);  // As they are now.
@@ -48,6 +53,7 @@ class ShadowMemory final : public Allocator {
   const Fill margin_fill_;
   const std::function<void(Bytes)> on_damage_;
   std::map<const std::byte*, std::vector<std::byte>> copies_;
+  std::optional<std::map<const void*, size_t>> trusted_;
 };
 
 }  // namespace aliquot::internal

@@ -56,6 +56,8 @@ class Watcher final : public EventSink {
       case EventKind::kOpBegin:
         current_ = &program_.instructions[next_++];
         for (const Operand& input : current_->inputs) Compare(input);
+        // The steps of a body send no events.
+        if (!current_->node->bodies.empty()) memory_.BeginTrust();
         break;
       case EventKind::kHold:
         // A memory tool must not stop at what this is here to name.
@@ -87,6 +89,7 @@ class Watcher final : public EventSink {
         break;
       case EventKind::kOpEnd:
         for (const Bytes range : std::exchange(writable_, {})) memory_.Accept(range);
+        memory_.EndTrust();
         in_place_.clear();
         if (options_.after_each_node) memory_.CompareAll();
         break;

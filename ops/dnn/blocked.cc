@@ -3,6 +3,7 @@
 #include <map>
 
 #include "ops/dnn/onednn.h"
+#include "ops/support/bands.h"
 #include "ops/support/cuts.h"
 #include "ops/support/strided.h"
 #include "ops/support/support.h"
@@ -167,27 +168,31 @@ void RegisterBlockedOps() {
   RegisterOp({.name = "_ToBlocked",
               .attributes = {{"channels", 0}},
               .prepare = PrepareToBlocked,
-              .cut = CutBySamples});
+              .cut = CutBySamples,
+              .band = BandOfFirstInput});
   RegisterOp({.name = "_FromBlocked",
               .attributes = {{"channels", 0}},
               .prepare = PrepareFromBlocked,
-              .cut = CutBySamples});
+              .cut = CutBySamples,
+              .band = BandOfFirstInput});
   RegisterOp({.name = "_GatherChannels",
               .inputs = {1, kUnbounded},
               .attributes = {{"sources", Ints()}, {"channels", Ints()}},
               .prepare = PrepareGatherChannels,
-              .cut = [](CutContext& at) { return at.axis == 0 && CutAllInputs(at); }});
-  RegisterOp({.name = "_ClearPadding",
-              .inputs = {2},
-              .forwards = {{0, 0}},
-              .prepare = PrepareClearPadding,
-              .cut = [](CutContext& at) {
-                return CutByPlanes(at) && (at.axis == 0 || at.CutInput(1, 0));
-              }});
+              .cut = [](CutContext& at) { return at.axis == 0 && CutAllInputs(at); },
+              .band = BandOfAllInputs});
+  RegisterOp(
+      {.name = "_ClearPadding",
+       .inputs = {2},
+       .forwards = {{0, 0}},
+       .prepare = PrepareClearPadding,
+       .cut = [](CutContext& at) { return CutByPlanes(at) && (at.axis == 0 || at.CutInput(1, 0)); },
+       .band = BandOfFirstInput});
   RegisterOp({.name = "_PixelShuffle",
               .attributes = {{"factors", Ints()}},
               .prepare = PreparePixelShuffle,
-              .cut = CutByPlanes});
+              .cut = CutByPlanes,
+              .band = BandUpsampled});
 }
 
 }  // namespace aliquot::ops::dnn

@@ -1,6 +1,7 @@
 // Conv and ConvTranspose on plain tensors, and _Conv, which packing.cc makes of most of them.
 #include "ops/dnn/onednn.h"
 #include "ops/elementwise/activation.h"
+#include "ops/support/bands.h"
 #include "ops/support/cuts.h"
 #include "ops/support/support.h"
 
@@ -88,6 +89,19 @@ bool CutBlocked(CutContext& at) {
          at.CutInput(3, 1);
 }
 
+Ints KernelOf(BandContext& at) {
+  at.multiplies = true;
+  const Shape& w = at.input(1);
+  if (at.node.op != "_Conv") return {w.begin() + 2, w.end()};
+  const int axis = w.rank() == 6 ? 2 : 1;
+  return {w[axis], w[axis + 1]};
+}
+
+bool BandConvolution(BandContext& at) {
+  if (at.has_input(3)) at.uses[3] = BandContext::Use::kSameRows;
+  return BandSlidingWindow(at, KernelOf(at));
+}
+
 }  // namespace
 
 void RegisterConvolutions() {
@@ -95,20 +109,23 @@ void RegisterConvolutions() {
               .inputs = {2, 3},
               .attributes = WithWindowAttributes({{"group", 1}}),
               .prepare = [](PrepareContext& node) { return PreparePlain(node, Form::kPlainConv); },
-              .cut = CutBySamples});
+              .cut = CutBySamples,
+              .band = BandConvolution});
   RegisterOp(
       {.name = "ConvTranspose",
        .inputs = {2, 3},
        .attributes = WithWindowAttributes(
            {{"group", 1}, {"output_padding", Ints()}, {"output_shape", Ints()}}),
        .prepare = [](PrepareContext& node) { return PreparePlain(node, Form::kTransposedConv); },
-       .cut = CutBySamples});
+       .cut = CutBySamples,
+       .band = [](BandContext& at) { return BandTransposedWindow(at, KernelOf(at)); }});
   RegisterOp({.name = "_Conv",
               .inputs = {2, 4},
               .attributes = WithActivationAttributes(WithWindowAttributes({{"group", 1}})),
               .forwards = {{3, 0}},
               .prepare = PrepareBlocked,
-              .cut = CutBlocked});
+              .cut = CutBlocked,
+              .band = BandConvolution});
 }
 
 }  // namespace aliquot::ops::dnn

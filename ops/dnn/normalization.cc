@@ -4,6 +4,7 @@
 
 #include "ops/dnn/onednn.h"
 #include "ops/elementwise/activation.h"
+#include "ops/support/bands.h"
 #include "ops/support/cuts.h"
 #include "ops/support/rewriter.h"
 #include "ops/support/strided.h"
@@ -225,7 +226,8 @@ void RegisterNormalizations() {
                 .attributes = {{"axis", -1}},
                 .forwards = {{0, 0}},
                 .prepare = [=](PrepareContext& node) { return PrepareSoftmax(node, logarithm); },
-                .cut = CutBeforeAxis});
+                .cut = CutBeforeAxis,
+                .band = BandUnlessAlongRows});
   }
   RegisterOp({.name = "LayerNormalization",
               .inputs = {2, 3},
@@ -239,7 +241,8 @@ void RegisterNormalizations() {
               .attributes = WithActivationAttributes({}),
               .forwards = {{0, 0}},
               .prepare = PrepareAffine,
-              .cut = CutAffine});
+              .cut = CutAffine,
+              .band = BandOfFirstInput});
 }
 
 }  // namespace aliquot::ops

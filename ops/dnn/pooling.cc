@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 
+#include "ops/support/bands.h"
 #include "ops/support/cuts.h"
 #include "ops/support/simd.h"
 #include "ops/support/support.h"
@@ -178,6 +179,7 @@ void RegisterPooling() {
     op.prepare = [=](PrepareContext& node) { return PreparePool(node, average, global); };
     op.takes_blocked = true;
     op.cut = CutByPlanes;
+    if (!global) op.band = [](BandContext& at) { return BandSlidingWindow(at, {}); };
     RegisterOp(std::move(op));
   };
   add({.name = "MaxPool",

@@ -5,6 +5,7 @@
 #include <Eigen/Core>
 
 #include "ops/elementwise/elementwise.h"
+#include "ops/support/bands.h"
 #include "ops/support/cuts.h"
 
 namespace aliquot::ops {
@@ -107,7 +108,8 @@ void RegisterCasts() {
               .required_attributes = {"to"},
               .views = Views::kRelabels,
               .prepare = PrepareCast,
-              .cut = CutCoefficientWise});
+              .cut = CutCoefficientWise,
+              .band = BandOfFirstInput});
   RegisterOp({.name = "CastLike",
               .inputs = {2},
               .attributes = {{"saturate", 1}, {"round_mode", "up"}},

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ops/support/bands.h"
 #include "ops/support/cuts.h"
 #include "ops/support/support.h"
 #include "ops/tensor/arguments.h"
@@ -117,7 +118,8 @@ void RegisterLocalNorms() {
               .attributes = {{"alpha", 1e-4F}, {"beta", 0.75F}, {"bias", 1.0F}, {"size", 0}},
               .required_attributes = {"size"},
               .prepare = PrepareLrn,
-              .cut = CutBySamples});
+              .cut = CutBySamples,
+              .band = BandOfFirstInput});
   RegisterOp({.name = "InstanceNormalization",
               .inputs = {3},
               .attributes = {{"epsilon", 1e-5F}},

@@ -2,8 +2,10 @@
 #include <algorithm>
 #include <cstring>
 
+#include "ops/support/bands.h"
 #include "ops/support/cuts.h"
 #include "ops/support/move.h"
+#include "ops/support/rewriter.h"
 #include "ops/support/support.h"
 #include "ops/tensor/arguments.h"
 #include "ops/tensor/chunks.h"
@@ -94,6 +96,19 @@ bool CutPad(CutContext& at) {
          at.CutInput(0, at.axis);
 }
 
+// A band is padded at both ends, and has so many more rows that only a true edge's padding is used.
+bool BandPad(BandContext& at) {
+  if (at.has_input(3) || at.node.attributes.Get<std::string>("mode") == "wrap") return false;
+  const Ints pads = *ConstantInts(at.graph, at.node.inputs[1]);
+  const int64_t top = pads[BandContext::kRowAxis],
+                bottom = pads[BandContext::kRowAxis + at.output().rank()];
+  at.uses[0] = BandContext::Use::kWindow;
+  at.makes_more = true;
+  at.before = top + 2 * bottom;
+  at.after = top;
+  return std::min(top, bottom) >= 0 && std::max(top, bottom) < at.input(0)[BandContext::kRowAxis];
+}
+
 }  // namespace
 
 void RegisterPad() {
@@ -102,7 +117,8 @@ void RegisterPad() {
               .attributes = {{"mode", "constant"}},
               .views = Views::kRelabels,
               .prepare = PreparePad,
-              .cut = CutPad});
+              .cut = CutPad,
+              .band = BandPad});
 }
 
 }  // namespace aliquot::ops

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "ops/support/bands.h"
 #include "ops/support/cuts.h"
 #include "ops/support/strided.h"
 #include "ops/support/support.h"
@@ -141,6 +142,13 @@ absl::StatusOr<Kernel> PrepareTrilu(PrepareContext& node) {
   });
 }
 
+bool BandSpaceToDepth(BandContext& at) {
+  at.uses[0] = BandContext::Use::kWindow;
+  at.stride = at.node.attributes.Get<int64_t>("blocksize");
+  at.after = at.stride - 1;
+  return true;
+}
+
 }  // namespace
 
 void RegisterRearrangements() {
@@ -152,13 +160,15 @@ void RegisterRearrangements() {
               .required_attributes = {"blocksize"},
               .views = Views::kRelabels,
               .prepare = PrepareDepthToSpace,
-              .cut = CutBySamples});
+              .cut = CutBySamples,
+              .band = BandUpsampled});
   RegisterOp({.name = "SpaceToDepth",
               .attributes = {{"blocksize", 0}, {"mode", "DCR"}},
               .required_attributes = {"blocksize"},
               .views = Views::kRelabels,
               .prepare = PrepareSpaceToDepth,
-              .cut = CutBySamples});
+              .cut = CutBySamples,
+              .band = BandSpaceToDepth});
   RegisterOp({.name = "Trilu",
               .inputs = {1, 2},
               .attributes = {{"upper", 1}},

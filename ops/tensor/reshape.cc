@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "ops/support/bands.h"
 #include "ops/support/cuts.h"
 #include "ops/support/move.h"
 #include "ops/support/simd.h"
@@ -162,7 +163,7 @@ void RegisterReshapes() {
     op.views = Views::kRelabels;
     RegisterOp(std::move(op));
   };
-  add({.name = "Identity", .prepare = PrepareIdentity});
+  add({.name = "Identity", .prepare = PrepareIdentity, .band = BandOfFirstInput});
   add({.name = "Dropout",
        .inputs = {1, 3},
        .outputs = {1, 2},

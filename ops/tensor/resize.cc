@@ -2,7 +2,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ops/support/bands.h"
 #include "ops/support/cuts.h"
+#include "ops/support/rewriter.h"
 #include "ops/support/support.h"
 #include "ops/tensor/arguments.h"
 #include "ops/tensor/chunks.h"
@@ -367,25 +369,54 @@ absl::StatusOr<Kernel> PrepareResize(PrepareContext& node) {
                   [&]<typename T>(T) { return PrepareInterpolation<T>(node, axes, filter); });
 }
 
+// Enlarging by a whole factor treats all rows alike, but for those near an edge.
+bool BandResize(BandContext& at) {
+  const Attributes& attributes = at.node.attributes;
+  const auto& transform = attributes.Get<std::string>("coordinate_transformation_mode");
+  const Ints named = *NormalizeAxes(attributes.Get<Ints>("axes"), at.output().rank());
+  const size_t place = named.empty()
+                           ? BandContext::kRowAxis
+                           : std::ranges::find(named, BandContext::kRowAxis) - named.begin();
+  if (!named.empty() && place == named.size()) return BandOfFirstInput(at);
+  if (transform == "align_corners" || transform == "tf_crop_and_resize" ||
+      attributes.Get<std::string>("keep_aspect_ratio_policy") != "stretch" || !BandUpsampled(at)) {
+    return false;
+  }
+  at.before = at.after = at.factor * (attributes.Get<std::string>("mode") == "cubic" ? 2 : 1);
+  if (at.has_input(2) && at.input(2).elements() > 0) {
+    const std::span<const float> scales =
+        at.graph.values[at.node.inputs[2]].constant.values<float>();
+    return place < scales.size() && scales[place] == static_cast<float>(at.factor);
+  }
+  at.fit = [sizes = *ConstantInts(at.graph, at.node.inputs[3]), place, factor = at.factor](
+               Graph& graph, Node& node, RowRange, RowRange given) {
+    Ints own = sizes;
+    own[place] = given.size() * factor;
+    node.inputs[3] = graph.AddConstant(IntsTensor(own));
+  };
+  return true;
+}
+
 }  // namespace
 
 void RegisterResize() {
-  RegisterOp({.name = "Resize",
-              .inputs = {1, 4},
-              .attributes = {{"antialias", 0},
-                             {"axes", Ints()},
-                             {"coordinate_transformation_mode", "half_pixel"},
-                             {"cubic_coeff_a", -0.75F},
-                             {"exclude_outside", 0},
-                             {"extrapolation_value", 0.0F},
-                             {"keep_aspect_ratio_policy", "stretch"},
-                             {"mode", "nearest"},
-                             {"nearest_mode", "round_prefer_floor"}},
-              .views = Views::kRelabels,
-              .prepare = PrepareResize,
-              .cut = [](CutContext& at) {
-                return CutBeforeAxes(at, at.node.attributes.Get<Ints>("axes"));
-              }});
+  RegisterOp(
+      {.name = "Resize",
+       .inputs = {1, 4},
+       .attributes = {{"antialias", 0},
+                      {"axes", Ints()},
+                      {"coordinate_transformation_mode", "half_pixel"},
+                      {"cubic_coeff_a", -0.75F},
+                      {"exclude_outside", 0},
+                      {"extrapolation_value", 0.0F},
+                      {"keep_aspect_ratio_policy", "stretch"},
+                      {"mode", "nearest"},
+                      {"nearest_mode", "round_prefer_floor"}},
+       .views = Views::kRelabels,
+       .prepare = PrepareResize,
+       .cut =
+           [](CutContext& at) { return CutBeforeAxes(at, at.node.attributes.Get<Ints>("axes")); },
+       .band = BandResize});
 }
 
 }  // namespace aliquot::ops

@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <numeric>
 
+#include "ops/support/bands.h"
 #include "ops/support/cuts.h"
+#include "ops/support/rewriter.h"
 #include "ops/support/strided.h"
 #include "ops/support/support.h"
 
@@ -155,6 +157,15 @@ bool CutSlice(CutContext& at) {
   return range.step == 1 && range.count == at.input(0)[at.axis] && at.CutInput(0, at.axis);
 }
 
+bool BandSlice(BandContext& at) {
+  const auto list = [&](size_t input) {
+    return *ConstantInts(at.graph, at.has_input(input) ? at.node.inputs[input] : kNoValue);
+  };
+  const AxisRange rows =
+      (*SliceRanges(at.input(0), list(1), list(2), list(3), list(4)))[BandContext::kRowAxis];
+  return rows.step == 1 && rows.count == at.input(0)[BandContext::kRowAxis] && BandOfFirstInput(at);
+}
+
 }  // namespace
 
 void RegisterSlicing() {
@@ -164,7 +175,8 @@ void RegisterSlicing() {
               .required_attributes = {"axis"},
               .views = Views::kJoins,
               .prepare = PrepareConcat,
-              .cut = [](CutContext& at) { return CutBeforeAxis(at) && CutAllInputs(at); }});
+              .cut = [](CutContext& at) { return CutBeforeAxis(at) && CutAllInputs(at); },
+              .band = BandUnlessAlongRows});
   RegisterOp({.name = "Split",
               .inputs = {1, 2},
               .outputs = {1, kUnbounded},
@@ -176,7 +188,8 @@ void RegisterSlicing() {
               .inputs = {3, 5},
               .views = Views::kSlices,
               .prepare = PrepareSlice,
-              .cut = CutSlice});
+              .cut = CutSlice,
+              .band = BandSlice});
 }
 
 absl::StatusOr<std::vector<AxisRange>> SliceRanges(const Shape& shape, const Ints& starts,

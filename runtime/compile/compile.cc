@@ -6,6 +6,7 @@
 #include "runtime/compile/instruction.h"
 #include "runtime/compile/schedule.h"
 #include "runtime/compile/sharing.h"
+#include "runtime/execute/body.h"
 
 namespace aliquot::internal {
 namespace {
@@ -202,6 +203,7 @@ absl::Status ArenaPastLimit(const Program& program, const Sharing& sharing, size
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Program>> Compile(Graph source, const ModelOptions& options) {
+  const BodyOptions bodies(options);
   auto program = std::make_unique<Program>();
   const Graph& graph = program->graph = std::move(source);
   ALIQUOT_ASSIGN_OR_RETURN(std::vector<Instruction> instructions,

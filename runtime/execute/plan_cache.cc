@@ -6,6 +6,7 @@
 #include "runtime/compile/compile.h"
 #include "runtime/compile/phases.h"
 #include "runtime/compile/plan_bytes.h"
+#include "runtime/execute/body.h"
 #include "runtime/execute/step.h"
 #include "runtime/graph/prepare.h"
 
@@ -73,6 +74,7 @@ absl::StatusOr<Planned> PlanCache::For(const Graph& graph, std::vector<FeedForm>
     const auto start = std::chrono::steady_clock::now();
     const ThreadCount threads(options_.threads);
     const CodeCache::Scope scope(code_);
+    const BodyOptions bodies(options_);
     entry->program = Catching([&] { return Specialize(graph, entry->forms, options_); });
     if (entry->program.ok()) {
       PlanBytes bytes(graph);

@@ -4,6 +4,7 @@
 
 #include "runtime/compile/compile.h"
 #include "runtime/compile/instruction.h"
+#include "runtime/execute/body.h"
 
 namespace aliquot::internal {
 
@@ -25,6 +26,7 @@ Step::Step(const Graph& graph, const Program& program, const ModelOptions& optio
 absl::StatusOr<StepResult> Step::Run(const Program& program, const ModelOptions& options,
                                      std::span<const Tensor* const> feeds, const RunOptions& run,
                                      Resources resources) {
+  const BodyOptions bodies(options);
   Step step(program.graph, program, options, run, std::move(resources),
             std::make_shared<StepUsage>());
   return Catching([&]() -> absl::StatusOr<StepResult> {
@@ -55,7 +57,7 @@ absl::StatusOr<std::vector<Tensor>> Step::RunNested(KernelContext& context, cons
   ALIQUOT_ASSIGN_OR_RETURN(
       StepResult result,
       Run(body, outer.options_, feeds, {.outputs = std::move(buffers)}, std::move(resources)));
-  outer.stats_.copied_bytes += result.stats.copied_bytes;
+  outer.copied_in_bodies_ += result.stats.copied_bytes;
   outer.stats_.forwarded += result.stats.forwarded;
   outer.stats_.collectives += result.stats.collectives;
   if (outer.usage_) outer.usage_->AddNestedPeak(result.stats.unplanned_bytes);
@@ -157,6 +159,8 @@ absl::Status Step::Execute(const Instruction& instruction) {
     if (instruction.kernel) {
       KernelContext context(*this, instruction);
       ALIQUOT_RETURN_IF_ERROR(instruction.kernel(context));
+      if (copied_in_bodies_ > 0)
+        context.RecordCopy(std::exchange(copied_in_bodies_, 0), Reason::kNotContiguous);
       stats_.collectives += instruction.op->has_side_effects ? 1 : 0;
     }
     scratch_.Reset();

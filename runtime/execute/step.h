@@ -83,6 +83,7 @@ class Step {
   std::vector<Slot> slots_;
   Tensor scratch_;
   const Instruction* current_ = nullptr;
+  size_t copied_in_bodies_ = 0;  // Of the instruction in hand.
   StepStats stats_;
 };
 

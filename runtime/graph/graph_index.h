@@ -18,6 +18,7 @@ class GraphIndex {
   // One entry for each input that reads the value, in the order of the nodes.
   const std::vector<int>& readers(ValueId value) const { return readers_[value]; }
   bool is_output(ValueId value) const { return is_output_[value]; }
+  bool is_awaited(ValueId value) const { return is_awaited_[value]; }  // By a control edge.
 
   // The one node that reads the value, once, if it is no output and no control edge names it: a
   // value that a fusion may do away with. Otherwise -1.

@@ -6,6 +6,7 @@
 namespace aliquot::internal {
 
 inline constexpr size_t kMaxNodes = 2'000'000;
+inline constexpr int kMaxNesting = 16;  // Of bodies within bodies.
 
 // Checks the wiring, drops the nodes and constants that lead to no output, and puts each node after
 // those it needs. An order that is valid already is kept; a node that comes too late moves to just

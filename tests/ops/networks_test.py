@@ -73,8 +73,8 @@ class Net:
         np.testing.assert_allclose(report["y"], self.y, rtol=0, atol=1e-4 * np.abs(self.y).max())
         return report
 
-    def check(self, output, *flags):
-        """Saves the model, compares every way to run it, and gives the report for `flags`."""
+    def save(self, output):
+        """Saves the model and its input, and keeps ONNX Runtime's output."""
         x = helper.make_tensor_value_info("x", TensorProto.FLOAT, self.x.shape)
         y = helper.make_tensor_value_info(output, TensorProto.FLOAT, None)
         graph = helper.make_graph(self.nodes, "net", [x], [y], self.constants)
@@ -84,6 +84,9 @@ class Net:
         np.save(self.folder / "x.npy", self.x)
         (self.y,) = onnxruntime.InferenceSession(model).run(None, {"x": self.x})
 
+    def check(self, output, *flags):
+        """Saves the model, compares every way to run it, and gives the report for `flags`."""
+        self.save(output)
         self.explain("--prefer=memory", "--threads=2")
         self.explain("--prefer=memory", DNNL_MAX_CPU_ISA="AVX2")
         report = self.explain(*flags)

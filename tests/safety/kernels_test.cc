@@ -104,7 +104,7 @@ void AddRewrittenNodes(std::vector<KernelSample>& samples) {
     const auto program = Must(internal::ModelState::Of(model).ProgramFor(given.feeds));
     for (const internal::Instruction& instruction : program->instructions) {
       const Node& node = *instruction.node;
-      if (!node.op.starts_with('_') || instruction.deferred) continue;
+      if (!node.op.starts_with('_') || instruction.deferred || !node.bodies.empty()) continue;
       KernelSample sample{node.op, {}, node.attributes, static_cast<int>(node.outputs.size())};
       std::string form = node.op;
       for (const ValueId id : node.inputs) {
@@ -133,10 +133,14 @@ const std::vector<KernelSample>& AllSamples() {
 const std::set<std::string> kNumbersToBools = {"Greater", "GreaterOrEqual", "IsNaN", "Less",
                                                "LessOrEqual"};
 
+// A sample has no bodies. The tests of control flow and of bands take these through `check`.
+const std::set<std::string> kWithBodies = {"If", "Loop", "Scan", "_Pieces"};
+
 class BuiltInKernels : public testing::TestWithParam<const OpDef*> {};
 
 TEST_P(BuiltInKernels, KeepToTheirDeclaredAliasing) {
   const OpDef& op = *GetParam();
+  if (kWithBodies.contains(op.name)) GTEST_SKIP() << "it needs a body";
   int accepted = 0;
   std::vector<Forward> reached;
   const auto run = [&](const KernelSample& sample) {

@@ -83,9 +83,7 @@ class Cutter {
     if (rule.reshapes) {
       Shape shape = TypeOf(node.outputs[0]).shape;
       shape[LeadingAxis(shape)] = Share(shape[LeadingAxis(shape)], piece);
-      node.op = "Reshape";
-      node.inputs = {node.inputs[0], graph_.AddConstant(IntsTensor({shape.begin(), shape.end()}))};
-      node.attributes = {};
+      ReshapeTo(graph_, node, shape);
     }
     if (rule.accumulates) {
       Accumulate(node, piece);
@@ -133,6 +131,12 @@ class Cutter {
 };
 
 }  // namespace
+
+void ReshapeTo(Graph& graph, Node& node, const Shape& shape) {
+  node.op = "Reshape";
+  node.inputs = {node.inputs[0], graph.AddConstant(IntsTensor({shape.begin(), shape.end()}))};
+  node.attributes = {};
+}
 
 Graph Apply(const Graph& graph, std::span<const Cut> cuts) { return Cutter(graph).Run(cuts); }
 

@@ -19,6 +19,9 @@ struct Cut {
 // The attribute in which one node of each cut describes it for people.
 inline constexpr const char* kDescription = "_cut";
 
+// Makes the piece of a node whose rule is `reshapes`.
+void ReshapeTo(Graph& graph, Node& node, const Shape& shape);
+
 // The cuts share no node. The result is yet to be settled.
 Graph Apply(const Graph& graph, std::span<const Cut> cuts);
 

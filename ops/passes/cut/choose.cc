@@ -1,13 +1,18 @@
-// Chooses cuts: first the batch, and then, round by round, whatever holds the peak. A round is kept
-// only if the peak falls.
+// Chooses cuts: first the batch, then bands of rows, and then, round by round, whatever holds the
+// peak. Each is only a proposal from sizes: it is applied to a copy of the graph, and kept if a dry
+// run of that shows a lower peak. That is dearer than a formula, but it sees what a formula would
+// miss, such as a join that a cut no longer leaves free.
 #include <algorithm>
 #include <numeric>
 
 #include "aliquot/runtime/pass.h"
 #include "ops/passes/cut/apply.h"
+#include "ops/passes/cut/bands.h"
+#include "ops/passes/cut/batch.h"
 #include "ops/support/support.h"
 #include "runtime/compile/compile.h"
 #include "runtime/compile/phases.h"
+#include "runtime/execute/body.h"
 #include "runtime/graph/graph_index.h"
 
 namespace aliquot::ops::cut {
@@ -22,12 +27,17 @@ struct Terms {
   int64_t least_weighted_rows;  // See Rule.
   bool may_accumulate;
   double least_gain;  // Of a round, as a share of the peak.
+  // Bands copy their rows, so they are for large peaks only, and may add this share to the time.
+  int64_t least_banded_peak;
+  double band_overhead;
 };
-constexpr Terms kNextToNothing = {128 << 10, 128, false, 0.05};
-constexpr Terms kAnyCost = {256, 32, true, 0.005};
+constexpr Terms kNextToNothing = {128 << 10, 128, false, 0.05, 64 << 20, 0.05};
+constexpr Terms kAnyCost = {256, 32, true, 0.005, 1 << 20, 0.10};
+
+constexpr double kLeastGainOfBands = 0.1;
 
 // These keep the time spent here in proportion to the graph.
-constexpr int64_t kMaxBatchNodes = 20'000;
+constexpr int64_t kMaxUnrolledNodes = 256;  // A batch that would take more is a loop.
 constexpr int64_t kMaxNodesTimesRounds = 200'000;
 constexpr int kMaxRounds = 32;
 constexpr int64_t kMaxPieces = 16;  // Of one cut at the peak.
@@ -46,70 +56,98 @@ bool CopiesForBatch(const Graph& graph, const Node& node) {
   return graph.values[part].type->shape[1] != graph.values[whole].type->shape[1];
 }
 
+// A graph, and what it needs.
+struct Choice {
+  Graph graph;
+  MemoryProfile profile;
+};
+
 class Chooser {
  public:
-  Chooser(Graph& graph, const ModelOptions& options) : graph_(graph), options_(options) {}
+  // With a limit, it stops as soon as the arena is within that.
+  Chooser(const Terms& terms, int threads, std::optional<size_t> limit)
+      : terms_(terms), threads_(threads), limit_(limit) {
+    terms_.least_piece_bytes *= threads;
+  }
 
-  absl::Status Run() {
-    const auto can_be_cut = [&](const Node& node) { return RuleFor(graph_, node).has_value(); };
-    if (std::ranges::none_of(graph_.nodes, can_be_cut)) return absl::OkStatus();
-    stops_when_it_fits_ = options_.memory_limit && options_.prefer == Prefer::kSpeed;
+  absl::StatusOr<Choice> Run(Graph graph, bool cuts_batch) && {
+    graph_ = std::move(graph);
     ALIQUOT_ASSIGN_OR_RETURN(profile_, Profile(graph_));
-    if (options_.prefer == Prefer::kMemory) return CutOn(kAnyCost);
-    if (!stops_when_it_fits_) return CutOn(kNextToNothing);
-    Graph uncut = graph_;
-    MemoryProfile uncut_profile = profile_;
-    ALIQUOT_RETURN_IF_ERROR(CutOn(kNextToNothing));
-    const bool has_cheap_cuts = profile_.peak_bytes != uncut_profile.peak_bytes || batch_is_cut_;
-    ALIQUOT_RETURN_IF_ERROR(CutOn(kAnyCost));
-    if (IsDone() || !has_cheap_cuts) return absl::OkStatus();
-    // Coarse cuts can stand in the way of fine ones. Without them this goes the way of
-    // Prefer::kMemory, so it meets every limit that that does.
-    graph_ = std::move(uncut);
-    profile_ = std::move(uncut_profile);
-    batch_is_cut_ = false;
-    return CutOn(kAnyCost);
+    if (cuts_batch && !IsDone()) ALIQUOT_RETURN_IF_ERROR(CutBatch());
+    // Pieces by channels cannot be banded afterwards, nor bands cut, so both ways are tried.
+    Chooser banded = *this;
+    ALIQUOT_RETURN_IF_ERROR(CutPeaks());
+    if (!IsDone()) {
+      ALIQUOT_ASSIGN_OR_RETURN(const bool has_bands, banded.CutBands(profile_.peak_bytes));
+      if (has_bands) ALIQUOT_RETURN_IF_ERROR(banded.CutPeaks());
+      if (has_bands && IsLower(banded.profile_, kLeastGainOfBands)) *this = std::move(banded);
+    }
+    return Choice{std::move(graph_), std::move(profile_)};
   }
 
  private:
   absl::StatusOr<MemoryProfile> Profile(const Graph& graph) const {
-    return internal::ProfileMemory(graph, options_.threads, /*plan=*/stops_when_it_fits_);
+    return internal::ProfileMemory(graph, threads_, /*plan=*/limit_.has_value());
   }
 
-  bool IsDone() const {
-    return stops_when_it_fits_ && std::cmp_less_equal(profile_.arena_bytes, *options_.memory_limit);
+  bool IsDone() const { return limit_ && std::cmp_less_equal(profile_.arena_bytes, *limit_); }
+
+  bool IsLower(const MemoryProfile& profile, double least_gain) const {
+    return static_cast<double>(profile.peak_bytes) <=
+           static_cast<double>(profile_.peak_bytes) * (1 - least_gain);
   }
 
-  absl::Status CutOn(const Terms& terms) {
-    terms_ = terms;
-    terms_.least_piece_bytes *= options_.threads;
-    if (!IsDone() && !batch_is_cut_) {
-      const std::vector<Cut> batch = BatchCut();
-      const bool saves_copies = !batch.empty() && batch[0].pieces == batch[0].units &&
-                                std::ranges::any_of(batch[0].nodes, [&](const auto& entry) {
-                                  return CopiesForBatch(graph_, graph_.nodes[entry.first]);
-                                });
-      ALIQUOT_ASSIGN_OR_RETURN(batch_is_cut_, Try(batch, saves_copies ? 0 : terms.least_gain));
-    }
-    int64_t work = 0;
-    for (int round = 0; round < kMaxRounds && work < kMaxNodesTimesRounds && !IsDone(); ++round) {
-      work += std::ssize(graph_.nodes);
-      ALIQUOT_ASSIGN_OR_RETURN(const bool kept, Try(PeakCuts(), terms.least_gain));
-      if (!kept) break;
-    }
-    return absl::OkStatus();
-  }
-
-  absl::StatusOr<bool> Try(const std::vector<Cut>& cuts, double least_gain) {
-    if (cuts.empty()) return false;
-    Graph graph = Apply(graph_, cuts);
-    ALIQUOT_RETURN_IF_ERROR(internal::Settle(graph, options_.threads));
+  absl::StatusOr<bool> Try(Graph graph, double least_gain) {
+    ALIQUOT_RETURN_IF_ERROR(internal::Settle(graph, threads_));
     ALIQUOT_ASSIGN_OR_RETURN(MemoryProfile profile, Profile(graph));
-    const auto peak = static_cast<double>(profile_.peak_bytes);
-    if (static_cast<double>(profile.peak_bytes) > peak * (1 - least_gain)) return false;
+    if (!IsLower(profile, least_gain)) return false;
     graph_ = std::move(graph);
     profile_ = std::move(profile);
     return true;
+  }
+
+  absl::Status CutBatch() {
+    const Cut cut = BatchCut();
+    if (cut.nodes.size() < 2) return absl::OkStatus();
+    const bool saves_copies =
+        cut.pieces == cut.units && std::ranges::any_of(cut.nodes, [&](const auto& entry) {
+          return CopiesForBatch(graph_, graph_.nodes[entry.first]);
+        });
+    const auto cut_further = [&](Graph& body) -> absl::Status {
+      ALIQUOT_RETURN_IF_ERROR(internal::Settle(body, threads_));
+      Chooser inner = *this;
+      inner.limit_.reset();
+      ALIQUOT_ASSIGN_OR_RETURN(Choice choice,
+                               std::move(inner).Run(std::move(body), /*cuts_batch=*/false));
+      body = std::move(choice.graph);
+      return absl::OkStatus();
+    };
+    const bool unrolls = cut.pieces * std::ssize(cut.nodes) <= kMaxUnrolledNodes;
+    ALIQUOT_ASSIGN_OR_RETURN(Graph graph, unrolls ? Apply(graph_, {&cut, 1})
+                                                  : LoopOverSamples(graph_, cut, cut_further));
+    return Try(std::move(graph), saves_copies ? 0 : terms_.least_gain).status();
+  }
+
+  // `peak` is what cuts alone reach.
+  absl::StatusOr<bool> CutBands(int64_t peak) {
+    if (peak < terms_.least_banded_peak) return false;
+    const std::vector<Banding> bandings =
+        ChooseBands(graph_, profile_, terms_.band_overhead, threads_);
+    if (bandings.empty()) return false;
+    ALIQUOT_ASSIGN_OR_RETURN(std::optional<Graph> graph, LoopOverBands(graph_, bandings, threads_));
+    return graph ? Try(*std::move(graph), terms_.least_gain) : false;
+  }
+
+  absl::Status CutPeaks() {
+    int64_t work = 0;
+    for (int round = 0; round < kMaxRounds && work < kMaxNodesTimesRounds && !IsDone(); ++round) {
+      work += std::ssize(graph_.nodes);
+      const std::vector<Cut> cuts = PeakCuts();
+      if (cuts.empty()) break;
+      ALIQUOT_ASSIGN_OR_RETURN(const bool kept, Try(Apply(graph_, cuts), terms_.least_gain));
+      if (!kept) break;
+    }
+    return absl::OkStatus();
   }
 
   int64_t MostPieces(const Rule& rule) const {
@@ -117,25 +155,32 @@ class Chooser {
   }
 
   // Every node that can run by groups of the first input's samples.
-  std::vector<Cut> BatchCut() const {
+  Cut BatchCut() const {
     Cut cut;
     for (const GraphInput& input : graph_.inputs) {
       const std::optional<TensorType>& type = graph_.values[input.value].type;
       if (cut.units <= 1 && type && type->shape.rank() > 1) cut.units = type->shape[0];
     }
-    cut.pieces = std::min({cut.units, profile_.peak_bytes / terms_.least_piece_bytes,
-                           kMaxBatchNodes / std::ssize(graph_.nodes)});
+    cut.pieces = std::min(cut.units, profile_.peak_bytes / terms_.least_piece_bytes);
     if (cut.pieces < 2) return {};
+    int64_t most_with_weights = 0;
     for (int index = 0; index < std::ssize(graph_.nodes); ++index) {
       const Node& node = graph_.nodes[index];
       std::optional<Rule> rule = RuleFor(graph_, node);
-      if (rule && graph_.values[node.outputs[0]].type->shape[0] > 1 &&
-          rule->units % cut.units == 0 && MostPieces(*rule) >= cut.pieces) {
-        cut.nodes.emplace(index, *std::move(rule));
+      if (!rule || graph_.values[node.outputs[0]].type->shape[0] < 2 ||
+          rule->units % cut.units != 0)
+        continue;
+      if (rule->weighted_rows > 0 &&
+          kMaxPieces * BytesOf(graph_, node.outputs[0]) >= profile_.peak_bytes) {
+        most_with_weights = std::max(most_with_weights, MostPieces(*rule));
       }
+      cut.nodes.emplace(index, *std::move(rule));
     }
-    if (cut.nodes.size() < 2) return {};
-    return {std::move(cut)};
+    // Fewer pieces are better than leaving out the products that make the large tensors.
+    if (most_with_weights >= 2) cut.pieces = std::min(cut.pieces, most_with_weights);
+    std::erase_if(cut.nodes,
+                  [&](const auto& entry) { return MostPieces(entry.second) < cut.pieces; });
+    return cut;
   }
 
   // The node that makes a large value and all that read it, if each can do so by pieces.
@@ -161,7 +206,9 @@ class Chooser {
     return nodes;
   }
 
-  // Chains of nodes that large values link, largest first, and that run at the peak.
+  // Chains of nodes that large values link, largest first, and that run at the peak. A value stops
+  // existing whole only if its maker and all its readers are in one cut, so those are joined. The
+  // peak falls only if it falls wherever it is nearly reached, so all such chains go in one round.
   std::vector<Cut> PeakCuts() const {
     const GraphIndex index(graph_);
     std::vector<ValueId> large;
@@ -228,18 +275,39 @@ class Chooser {
     chains[into].pieces = std::min(pieces, units);
   }
 
-  Graph& graph_;
-  const ModelOptions& options_;
-  Terms terms_ = kNextToNothing;
+  Terms terms_;
+  int threads_;
+  std::optional<size_t> limit_;
+  Graph graph_;
   MemoryProfile profile_;
-  bool stops_when_it_fits_ = false;
-  bool batch_is_cut_ = false;
 };
 
 }  // namespace
 
 absl::Status ChooseCuts(Graph& graph, const ModelOptions& options) {
-  return Chooser(graph, options).Run();
+  const auto can_be_cut = [&](const Node& node) {
+    return RuleFor(graph, node) || BandRuleFor(graph, node);
+  };
+  if (std::ranges::none_of(graph.nodes, can_be_cut)) return absl::OkStatus();
+  // Cuts may round differently, so the sharing switches must not bear on them.
+  ModelOptions sharing = options;
+  sharing.alias = sharing.forward = sharing.plan = true;
+  const internal::BodyOptions bodies(sharing);
+  const std::optional<size_t> limit =
+      options.prefer == Prefer::kSpeed ? options.memory_limit : std::nullopt;
+  const auto choose = [&](const Terms& terms) {
+    return Chooser(terms, options.threads, limit).Run(graph, /*cuts_batch=*/true);
+  };
+  ALIQUOT_ASSIGN_OR_RETURN(Choice choice,
+                           choose(options.prefer == Prefer::kSpeed ? kNextToNothing : kAnyCost));
+  // From the start, since coarse cuts can stand in the way of fine ones. So this meets every limit
+  // that Prefer::kMemory does.
+  if (limit && std::cmp_greater(choice.profile.arena_bytes, *limit)) {
+    ALIQUOT_ASSIGN_OR_RETURN(Choice finer, choose(kAnyCost));
+    if (finer.profile.arena_bytes < choice.profile.arena_bytes) choice = std::move(finer);
+  }
+  graph = std::move(choice.graph);
+  return absl::OkStatus();
 }
 
 }  // namespace aliquot::ops::cut

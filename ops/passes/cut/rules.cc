@@ -16,6 +16,8 @@ bool OnlyReshapes(const Graph& graph, const Node& node, const OpDef& op) {
          prepared->outputs[0].type->bytes() == graph.values[node.inputs[0]].type->bytes();
 }
 
+}  // namespace
+
 bool HasSizes(const Graph& graph, const Node& node) {
   const auto is_sized = [&](ValueId id) {
     if (id == kNoValue) return true;
@@ -25,8 +27,6 @@ bool HasSizes(const Graph& graph, const Node& node) {
   return node.after.empty() && node.outputs[0] != kNoValue &&
          std::ranges::all_of(node.inputs, is_sized) && std::ranges::all_of(node.outputs, is_sized);
 }
-
-}  // namespace
 
 std::optional<Rule> RuleFor(const Graph& graph, const Node& node) {
   const OpDef& op = *FindOp(node.op);

@@ -21,6 +21,9 @@ struct Rule {
   bool accumulates = false;  // The output is not cut: each piece adds to the one before it.
 };
 
+// Whether all its values have types and bytes, and it has no control edge: what any cut needs.
+bool HasSizes(const Graph& graph, const Node& node);
+
 // Absent unless every piece is provably independent of the others.
 std::optional<Rule> RuleFor(const Graph& graph, const Node& node);
 

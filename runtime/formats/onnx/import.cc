@@ -10,6 +10,7 @@
 #include "runtime/formats/onnx/proto_file.h"
 #include "runtime/formats/onnx/upgrade.h"
 #include "runtime/formats/wrong_file.h"
+#include "runtime/graph/normalize.h"
 
 namespace aliquot {
 namespace {
@@ -53,12 +54,18 @@ absl::StatusOr<Tensor> ConstantValue(const Node& node) {
 
 class Importer {
  public:
-  Importer(ProtoFile& file, const onnx::ModelProto& model) : file_(file), model_(model) {}
+  Importer(ProtoFile& file, const onnx::ModelProto& model, int opset = 0, int depth = 0)
+      : file_(file), model_(model), opset_(opset), depth_(depth) {}
 
   absl::StatusOr<Graph> Import() && {
-    const onnx::GraphProto& source = model_.graph();
     if (!model_.has_graph()) return Invalid("it is not an ONNX model, or it is truncated");
     ALIQUOT_RETURN_IF_ERROR(ReadOpset());
+    ALIQUOT_RETURN_IF_ERROR(ReadGraph(model_.graph()));
+    return std::move(graph_);
+  }
+
+ private:
+  absl::Status ReadGraph(const onnx::GraphProto& source) {
     if (source.sparse_initializer_size() > 0) {
       return Unsupported("sparse initializers are not supported");
     }
@@ -66,7 +73,7 @@ class Importer {
       ALIQUOT_RETURN_IF_ERROR(Annotate(Define(Id(tensor.name()), file_.Load(tensor)),
                                        "initializer '", tensor.name(), "'"));
     }
-    const bool has_defaults = InputsHaveDefaults();
+    const bool has_defaults = depth_ == 0 && InputsHaveDefaults();
     for (const onnx::ValueInfoProto& input : source.input()) {
       if (!has_defaults && IsConstant(input.name())) continue;
       ALIQUOT_RETURN_IF_ERROR(Annotate(AddInput(input), "input '", input.name(), "'"));
@@ -82,10 +89,9 @@ class Importer {
       if (output.name().empty()) return Invalid("an output has no name");
       graph_.outputs.push_back(Id(output.name()));
     }
-    return std::move(graph_);
+    return absl::OkStatus();
   }
 
- private:
   absl::Status ReadOpset() {
     if (model_.opset_import_size() == 0) return Invalid("it names no opset, or it is truncated");
     for (const onnx::OperatorSetIdProto& opset : model_.opset_import()) {
@@ -134,6 +140,11 @@ class Importer {
 
   absl::Status AddInput(const onnx::ValueInfoProto& proto) {
     if (proto.name().empty()) return Invalid("it has no name");
+    // A body's inputs get their types from its node, and need declare none.
+    if (depth_ > 0 && proto.type().value_case() == onnx::TypeProto::VALUE_NOT_SET) {
+      graph_.inputs.push_back({Id(proto.name())});
+      return absl::OkStatus();
+    }
     if (!proto.type().has_tensor_type()) return Unsupported("only dense tensors are supported");
     const onnx::TypeProto::Tensor& type = proto.type().tensor_type();
     GraphInput input{.value = Id(proto.name())};
@@ -173,13 +184,70 @@ class Importer {
     }
   }
 
+  // The names that the graph uses and does not define, which a body takes from the graphs round it.
+  std::vector<std::string> FreeNames() const {
+    std::vector<bool> defined(graph_.values.size());
+    for (const GraphInput& input : graph_.inputs) defined[input.value] = true;
+    for (const Node& node : graph_.nodes) {
+      for (const ValueId output : node.outputs) {
+        if (output != kNoValue) defined[output] = true;
+      }
+    }
+    std::vector<std::string> names;
+    for (const auto& [name, id] : ids_) {
+      if (!defined[id] && !graph_.values[id].constant) names.push_back(name);
+    }
+    return names;
+  }
+
+  // Gives the node its bodies, and what they capture as further inputs.
+  absl::Status AddBodies(const onnx::NodeProto& proto, Node& node) {
+    if (depth_ == internal::kMaxNesting)
+      return Invalid("bodies are nested past the limit of ", internal::kMaxNesting, " levels");
+    if (node.op == "Scan" && opset_ < 9) return Unsupported("the form of opset 8 is not supported");
+    if (node.op == "Loop") {
+      node.inputs.resize(std::max<size_t>(node.inputs.size(), 2), kNoValue);
+      ALIQUOT_ASSIGN_OR_RETURN(
+          Tensor forever, Tensor::FromValues<int64_t>({}, {std::numeric_limits<int64_t>::max()}));
+      ALIQUOT_ASSIGN_OR_RETURN(Tensor yes, Tensor::FromValues<bool>({}, {true}));
+      if (node.inputs[0] == kNoValue) node.inputs[0] = graph_.AddConstant(std::move(forever));
+      if (node.inputs[1] == kNoValue) node.inputs[1] = graph_.AddConstant(std::move(yes));
+    }
+    std::vector<Importer> bodies;
+    std::set<std::string> captured;
+    for (const char* key :
+         node.op == "If" ? std::vector{"then_branch", "else_branch"} : std::vector{"body"}) {
+      const auto attribute = std::ranges::find(proto.attribute(), key, &AttributeProto::name);
+      if (attribute == proto.attribute().end() || !attribute->has_g())
+        return Invalid("it needs the graph '", key, "'");
+      Importer& body = bodies.emplace_back(file_, model_, opset_, depth_ + 1);
+      ALIQUOT_RETURN_IF_ERROR(Annotate(body.ReadGraph(attribute->g()), key));
+      std::ranges::move(body.FreeNames(), std::inserter(captured, captured.end()));
+    }
+    for (const std::string& name : captured) node.inputs.push_back(Id(name));
+    node.attributes.Set("captured", std::ssize(captured));
+    for (Importer& body : bodies) {
+      const std::vector<std::string> free = body.FreeNames();
+      const std::set<std::string> used(free.begin(), free.end());
+      for (const std::string& name : captured) {
+        body.graph_.inputs.push_back(
+            {used.contains(name) ? body.Id(name) : body.graph_.AddValue(name)});
+      }
+      node.bodies.push_back(std::make_shared<const Graph>(std::move(body.graph_)));
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status AddNode(const onnx::NodeProto& proto, const std::string& name) {
     Node node{.op = OpName(proto), .name = name};
     for (const std::string& input : proto.input()) node.inputs.push_back(Id(input));
     for (const std::string& output : proto.output()) node.outputs.push_back(Id(output));
     while (!node.inputs.empty() && node.inputs.back() == kNoValue) node.inputs.pop_back();
+    if (node.op == "If" || node.op == "Loop" || node.op == "Scan")
+      ALIQUOT_RETURN_IF_ERROR(AddBodies(proto, node));
     for (const AttributeProto& attribute : proto.attribute()) {
       const std::string& key = attribute.name();
+      if (attribute.has_g() && !node.bodies.empty()) continue;
       // The runtime takes a leading underscore to mark a note of its own, and would pass over it.
       if (key.starts_with('_')) return Unsupported("the attribute '", key, "' is not supported");
       if (node.attributes.Find(key) != nullptr) {
@@ -203,7 +271,8 @@ class Importer {
 
   ProtoFile& file_;
   const onnx::ModelProto& model_;
-  int opset_ = 0;
+  int opset_;
+  int depth_;  // Of the graph, among bodies.
   Graph graph_;
   std::unordered_map<std::string, ValueId> ids_;
 };

@@ -1,0 +1,104 @@
+"""Chains that run by bands of rows, and batches that run as a loop, against ONNX Runtime."""
+
+import numpy as np
+import pytest
+from networks_test import SHARING_OFF, Net
+
+
+def banded(net, output):
+    """The report with `--prefer memory`, which must take bands, keep its bits and pass `check`."""
+    net.save(output)
+    report = net.explain("--prefer=memory")
+    assert any("bands of" in cut for cut in report["cuts"]), report["cuts"]
+    assert report["unplanned_bytes"] == 0
+    np.testing.assert_array_equal(report["y"], net.explain("--prefer=memory", *SHARING_OFF)["y"])
+    checked = net.command("check", "--prefer=memory", "--threads=2")
+    assert checked.returncode == 0, checked.stdout + checked.stderr
+    return report
+
+
+def denoiser(folder, rows):
+    net = Net(folder, (1, 3, rows, 160))
+    x = net.Relu(net.conv("x", 3, 32, 3))
+    for _ in range(3):
+        x = net.Relu(net.conv(x, 32, 32, 3))
+    return banded(net, net.Sub("x", net.conv(x, 32, 3, 3)))
+
+
+def test_a_taller_image_needs_no_more(tmp_path):
+    short, tall = denoiser(tmp_path, 131), denoiser(tmp_path, 655)
+    assert short["arena_bytes"] < 32 * 131 * 160 * 4 / 2
+    assert tall["arena_bytes"] <= 1.25 * short["arena_bytes"]
+    assert len(tall["tensors"]) == len(short["tensors"])
+
+
+def strides_and_dilations(net):
+    x = net.conv(net.conv("x", 3, 40, 5), 40, 40, 3, dilations=[3, 1], pads=[1, 1, 4, 1])
+    x = net.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], ceil_mode=1)
+    x = net.conv(x, 40, 24, 4, pads=None, auto_pad="SAME_LOWER", strides=[3, 1])
+    return net.AveragePool(x, kernel_shape=[3, 2], pads=[1, 1, 1, 0], count_include_pad=1)
+
+
+def residuals_and_joins(net):
+    x = net.conv("x", 3, 32, 3)
+    x = net.Relu(net.Add(x, net.conv(net.Relu(net.conv(x, 32, 32, 3)), 32, 32, 3)))
+    x = net.Concat(x, net.conv(x, 32, 32, 5, group=32), axis=1)
+    return net.conv(net.Mul(x, net.weights(1, 64, 1, 1)), 64, 2, 3)
+
+
+def enlargements(net):
+    x = net.conv("x", 3, 16, 3, strides=[4, 4])
+    x = net.ConvTranspose(x, net.weights(16, 16, 4, 4), strides=[2, 2], pads=[1, 1, 1, 1])
+    x = net.Resize(net.conv(x, 16, 32, 3), "", [1.0, 1.0, 2.0, 1.0], mode="linear")
+    x = net.ConvTranspose(x, net.weights(32, 32, 2, 2), strides=[2, 2])
+    return net.DepthToSpace(net.conv(x, 32, 12, 3), blocksize=2)
+
+
+def padding_and_sizes(net):
+    x = net.Pad(net.conv("x", 3, 32), [0, 0, 3, 1, 0, 0, 2, 1], mode="reflect")
+    x = net.conv(x, 32, 32, 3, pads=[0, 0, 0, 0])
+    sizes = [1, 32, 2 * (net.x.shape[2] + 3), net.x.shape[3]]
+    return net.conv(net.Resize(x, "", "", sizes, mode="cubic"), 32, 1, 3)
+
+
+def a_skip_connection(net):
+    skip = net.Relu(net.conv(net.conv("x", 3, 32, 3), 32, 32, 3))
+    low = net.MaxPool(skip, kernel_shape=[3, 2], strides=[3, 2], ceil_mode=1)
+    low = net.Mul(low, net.GlobalAveragePool(low))
+    up = net.Resize(net.conv(low, 32, 32, 3), "", "", [1, 32, *net.x.shape[2:]])
+    return net.conv(net.conv(net.Concat(skip, up, axis=1), 64, 32, 3), 32, 1)
+
+
+@pytest.mark.parametrize(
+    "chain",
+    [
+        strides_and_dilations,
+        residuals_and_joins,
+        enlargements,
+        padding_and_sizes,
+        a_skip_connection,
+    ],
+)
+def test_local_ops_give_the_same_image_by_bands(tmp_path, chain):
+    net = Net(tmp_path, (1, 3, 203, 188))
+    banded(net, chain(net))
+
+
+def test_a_signal_is_banded_in_time(tmp_path):
+    net = Net(tmp_path, (1, 1, 40_001))
+    x = net.Tanh(net.Conv("x", net.weights(64, 1, 10), strides=[5]))
+    x = net.Tanh(net.Conv(x, net.weights(64, 64, 3), strides=[2]))
+    x = net.ConvTranspose(x, net.weights(64, 32, 8), strides=[4], pads=[2, 2])
+    banded(net, net.Conv(x, net.weights(1, 32, 7), pads=[3, 3]))
+
+
+def test_a_large_batch_is_a_loop_on_either_side_of_what_mixes_samples(tmp_path):
+    net = Net(tmp_path, (67, 3, 24, 24))
+    x = net.conv(net.Tanh(net.conv(net.conv("x", 3, 64, 3), 64, 64, 3)), 64, 4)
+    x = net.Sub(x, net.ReduceMean(x, [0]))
+    x = net.Reshape(net.conv(net.Tanh(net.conv(x, 4, 64, 3)), 64, 4), [67, -1])
+    report = net.check(x)
+    assert report["ops"]["_Pieces"] >= 2 and len(report["tensors"]) < 20
+    assert report["copied_bytes"] == 0
+    assert report["arena_bytes"] < 67 * 64 * 24 * 24 * 4 / 4
+    assert net.command("check").returncode == 0
