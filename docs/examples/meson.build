@@ -5,6 +5,7 @@ foreach name, program : {
   'pmr': ['bindings/pmr.cc', core_dep],
   'own_allocator': ['bindings/own_allocator.cc', runtime_dep],
   'build_and_run': ['runtime/build_and_run.cc', runtime_dep],
+  'twice': [['runtime/twice.cc', 'runtime/twice_test.cc'], [gtest_dep, safety_dep]],
   'kernel_example': ['safety/kernel_example.cc', [gtest_dep, safety_dep]],
   'data_parallel': ['training/data_parallel.cc', collective_dep],
   'forwarding_table': ['training/forwarding_table.cc', collective_dep],
