@@ -15,7 +15,7 @@
 //   nogood      A conflict that is kept, so that the search never comes there again.
 //   activity    A fading count of the conflicts that an item or a section was in.
 //
-// Bounds, and not offsets, because an offset has millions of values that fail for one antecedent,
+// Bounds, and not offsets, because an offset has millions of values that fail for one reason,
 // and a conflict among bounds rules out all of them at once. Trying only an item's lowest offset
 // loses nothing: in any plan every item can sink until it rests on the floor or on another.
 #pragma once

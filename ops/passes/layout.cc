@@ -2,7 +2,8 @@
 //
 // Packing leaves each convolution between a _ToBlocked and a _FromBlocked. This pass gives each
 // node that can work on blocks a blocked twin, and makes its plain output from that. Plain values
-// that nothing reads any more are pruned, and their conversions with them.
+// that nothing reads any more are pruned, and their conversions with them. So no decision looks at
+// a value's other readers: an op that needs the plain form simply keeps its conversion alive.
 //
 // The lanes of a last block that hold no channel may hold anything, NaN included. Only a
 // convolution mixes lanes, and its zero weights do not cancel NaN, so they are cleared before one.
@@ -28,6 +29,8 @@ using Channels = std::vector<Channel>;
 
 class Blocker {
  public:
+  // Gathering channels into new blocks is a copy, which pays only if it spares a later conversion.
+  // So it first finds the values from which a convolution can be reached.
   explicit Blocker(const Graph& graph) : leads_to_conv_(graph.values.size()) {
     for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
       const auto leads = [&](ValueId value) { return value != kNoValue && leads_to_conv_[value]; };
@@ -44,6 +47,7 @@ class Blocker {
     for (ValueId& input : node.inputs) {
       if (const auto found = same_as_.find(input); found != same_as_.end()) input = found->second;
     }
+    // A twin needs a known shape, and would not inherit a control edge.
     if (!at.type(node.outputs[0]) || !node.after.empty()) return;
     const std::string& op = node.op;
     if (op == "_FromBlocked") {
@@ -71,6 +75,7 @@ class Blocker {
     return type->shape;
   }
 
+  // The twin of a value, read as an image of `shape`. It is converted once, for all its readers.
   ValueId ToBlocked(ValueId value, const Shape& shape) {
     if (at_->type(value)->shape != shape) value = at_->Reshape(value, shape);
     const auto [twin, is_new] = twins_.try_emplace(value);
@@ -81,7 +86,8 @@ class Blocker {
     return twin->second;
   }
 
-  // The node in hand is a _ToBlocked, which is needless if its input has a twin.
+  // The node in hand is a _ToBlocked, which is needless if its input has a twin. It then goes, or
+  // only clears the twin's padding.
   void FeedConvolution() {
     const ValueId output = at_->node().outputs[0];
     const int64_t channels = at_->node().attributes.Get<int64_t>("channels");
@@ -112,6 +118,8 @@ class Blocker {
     Unblock(at_->AddBlocked(at_->node().op, std::move(inputs), at_->node().attributes));
   }
 
+  // Blocking splits the channel axis in two, so broadcasting means what it did as long as no
+  // operand but a scalar is broadcast along that axis. Clip's bounds must stay scalars.
   void Elementwise() {
     const Node& node = at_->node();
     const std::optional<Shape> output = ImageShape(node.outputs[0]);
@@ -163,6 +171,7 @@ class Blocker {
            std::ranges::adjacent_find(channels, breaks) == channels.end();
   }
 
+  // Makes an output's twin in one pass over the data, wherever its channels lie.
   void Gather(std::span<const Channel> channels, size_t output = 0) {
     std::vector<ValueId> images;
     std::map<ValueId, int64_t> position;
@@ -178,6 +187,8 @@ class Blocker {
     Unblock(twin, output);
   }
 
+  // Twins can be joined as they are, which is free, unless a part's padding would land between
+  // real channels.
   void Concat() {
     const Node& node = at_->node();
     const ValueId output = node.outputs[0];
@@ -225,6 +236,7 @@ class Blocker {
     gathered_[output] = std::move(after);
   }
 
+  // Whole blocks are a view of the twin. Any other run of channels has to change lanes.
   void TakeChannels(const Channels& all, int64_t first, size_t output) {
     const ValueId plain = at_->node().outputs[output];
     const auto part = std::span(all).subspan(first, (*ImageShape(plain))[1]);
@@ -266,6 +278,7 @@ class Blocker {
     TakeChannels(ChannelsOf(at_->input(0)), ranges[1].first, 0);
   }
 
+  // Exporters write global pooling as ReduceMean. Pooling first leaves one pixel to convert.
   void MeanOverPixels(ValueId twin, const Shape& input) {
     Ints axes = *NormalizeAxes(*ConstantInts(at_->graph(), at_->input(1)), 4);
     std::ranges::sort(axes);
@@ -295,6 +308,7 @@ class Blocker {
     Unblock(at_->AddBlocked("Resize", std::move(inputs), std::move(attributes)));
   }
 
+  // Padding the channels would move them from lane to lane, so that stays plain.
   void Pad(ValueId twin) {
     const Ints pads = *ConstantInts(at_->graph(), at_->input(1));
     if (at_->input(3) != kNoValue || pads[1] != 0 || pads[5] != 0) return;
@@ -332,10 +346,10 @@ class Blocker {
 
   Rewriter* at_ = nullptr;
   std::vector<bool> leads_to_conv_;
-  std::map<ValueId, ValueId> twins_;    // Of plain values.
-  std::map<ValueId, ValueId> same_as_;  // For blocked values that were made twice.
-  std::map<ValueId, Channels> gathered_;
-  std::set<ValueId> zero_padded_;
+  std::map<ValueId, ValueId> twins_;      // Of plain values.
+  std::map<ValueId, ValueId> same_as_;    // For blocked values that were made twice.
+  std::map<ValueId, Channels> gathered_;  // Where the channels of a plain value came from.
+  std::set<ValueId> zero_padded_;         // Twins that a convolution may read as they are.
 };
 
 }  // namespace

@@ -52,6 +52,7 @@ class Decider {
         sharing_.cells.Add(group, begin, static_cast<int64_t>(bytes), dtype, time_, allocated));
   }
 
+  // A cell lives until the last reader of any value that it has held.
   void Assign(Result& result, Cell* cell, bool allocates = false) {
     sharing_.placements.push_back({&result.home, cell, allocates});
     if (result.value == kNoValue) return;
@@ -100,6 +101,8 @@ class Decider {
     return result.type && result.type->bytes() > 0 && !result.constant;
   }
 
+  // A view of the whole is the same cell, as at run time it is the same buffer. Part of one is a
+  // cell of its own, so that the rest can die before it.
   void View(const Instruction& instruction, Result& result) {
     if (!alias_) {
       result.copied = Reason::kSwitchedOff;
@@ -114,6 +117,7 @@ class Decider {
                        : AddCell(source->group, begin, bytes, source->dtype, false));
   }
 
+  // Foretells the executor's test: no other handle on the buffer, and no live view of its bytes.
   Reason WhyNotForward(const Operand& input, const Result& result) const {
     if (!forward_) return Reason::kSwitchedOff;
     const Reason types = WhyTypesCannotForward(TypeOf(input), *result.type);
@@ -146,12 +150,10 @@ class Decider {
     int64_t base() const { return cell->begin() - offset; }
   };
 
-  // A part that shares its group with other ranges, such as a prefix of an earlier join, brings
-  // them all along. That makes a DenseNet's joins free, but can leave no room for the rest of this
-  // one.
-  //
   // Merges the parts' groups so that as many as can lie at their offsets, and gives the others a
-  // reason. Parts that share a group with other ranges are tried only if `all`.
+  // reason. A part that shares its group with other ranges, such as a prefix of an earlier join,
+  // brings them all along. That makes a DenseNet's joins free, but can leave no room for the rest
+  // of this join, so such parts are tried only if `all`.
   FixedPart Arrange(Instruction& instruction, bool all) {
     FixedPart fixed;
     for (size_t i = 0; i < instruction.inputs.size(); ++i) {
@@ -194,6 +196,8 @@ class Decider {
     return is_free(covered, base + bytes);
   }
 
+  // The second attempt needs no test for room: it takes only parts that fill their groups, and
+  // those have no neighbours to be in the way.
   void Join(Instruction& instruction, Result& result) {
     const size_t bytes = result.type->bytes();
     const DType dtype = result.type->dtype;
@@ -224,6 +228,8 @@ class Decider {
     Assign(result, AddCell(group, fixed.base(), bytes, dtype, false));
   }
 
+  // An output outlives the arena, so its group is given storage of its own, from the first cell
+  // on. It must fill the group, or the caller would hold bytes that it cannot see.
   void BindOutputs(std::vector<Operand>& outputs) {
     for (int index = 0; index < std::ssize(outputs); ++index) {
       Operand& output = outputs[index];
@@ -241,6 +247,7 @@ class Decider {
     }
   }
 
+  // A running sum of what each cell alone claims and releases, so that views count once.
   void CountLiveBytes(int end) {
     std::vector<int64_t>& live = sharing_.live_bytes;
     live.assign(end + 2, 0);

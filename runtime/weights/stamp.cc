@@ -42,7 +42,7 @@ absl::StatusOr<uint64_t> HashFile(const InputFile& file, uint64_t offset) {
   return hash;
 }
 
-std::chrono::system_clock::time_point SettledNow() {
+std::chrono::system_clock::time_point WaitForFileClock() {
   const auto now = std::chrono::system_clock::now();
   // Files take their times from the kernel's tick, which is at most 10 ms long.
   std::this_thread::sleep_for(std::chrono::milliseconds(15));

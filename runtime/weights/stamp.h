@@ -20,10 +20,10 @@ absl::StatusOr<uint64_t> HashFile(const InputFile& file, uint64_t offset = 0);
 
 // The present, once the file systems' clock has passed it: a file that is written later than this
 // call has a later time than its result.
-std::chrono::system_clock::time_point SettledNow();
+std::chrono::system_clock::time_point WaitForFileClock();
 
 struct FileStamp {
-  // Fails if the file was changed after `since`, which came from SettledNow.
+  // Fails if the file was changed after `since`, which came from WaitForFileClock.
   static absl::StatusOr<FileStamp> Of(const std::string& path,
                                       std::chrono::system_clock::time_point since);
 

@@ -249,7 +249,7 @@ absl::StatusOr<PackedGraph> PackThroughCache(const CacheRequest& request,
   absl::Status status = draft.Lock();
   if (status.ok()) mapped = MapCacheFile(path, key, /*is_new=*/false);
   if (mapped) return *std::move(mapped);
-  const auto since = SettledNow();
+  const auto since = WaitForFileClock();
   ALIQUOT_ASSIGN_OR_RETURN(PackedGraph packed, pack());
   if (status.ok()) status = SaveToCache(draft, packed, key, since);
   if (status.ok()) mapped = MapCacheFile(path, key, /*is_new=*/true);
