@@ -3,7 +3,6 @@
 #include <bit>
 #include <forward_list>
 #include <memory>
-#include <mutex>
 #include <stdexcept>
 
 #include "aliquot/allocator/arena.h"
@@ -11,14 +10,15 @@
 #include "aliquot/bindings/aliquot.h"
 #include "aliquot/scoped/growing_scope.h"
 #include "allocator/arena/block_table.h"
+#include "allocator/system/fork_safe_mutex.h"
 #include "bindings/ort_allocator.h"
 #include "bindings/whole_scope.h"
 
 struct aliquot_arena {
   std::shared_ptr<aliquot::Arena> arena;
   aliquot::internal::BlockTable blocks;
-  std::mutex ort_mutex;
-  std::forward_list<aliquot::internal::OrtAdaptor> ort_adaptors;
+  aliquot::internal::ForkSafeMutex ort_mutex;
+  std::forward_list<aliquot::internal::OrtAdaptor> ort_adaptors ALIQUOT_GUARDED_BY(ort_mutex);
 };
 
 struct aliquot_scope {
@@ -128,7 +128,7 @@ aliquot_stats aliquot_arena_stats(const aliquot_arena* arena) {
 
 OrtAllocator* aliquot_arena_ort_allocator(aliquot_arena* arena, const OrtMemoryInfo* info) try {
   if (arena == nullptr || info == nullptr) return Refuse("the arena or the memory info is null");
-  const std::lock_guard lock(arena->ort_mutex);
+  const internal::Lock lock(arena->ort_mutex);
   return reinterpret_cast<OrtAllocator*>(&arena->ort_adaptors.emplace_front(
       info, [arena](size_t bytes) { return aliquot_arena_allocate(arena, bytes, 0); },
       [arena](void* block) { aliquot_arena_free(arena, block); }));

@@ -21,12 +21,12 @@ class ForkSafeMutex::Registry {
   }
 
   void Add(ForkSafeMutex* member) {
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     members_.insert(member);
   }
 
   void Remove(ForkSafeMutex* member) {
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     members_.erase(member);
   }
 
@@ -39,7 +39,8 @@ class ForkSafeMutex::Registry {
     while (!TryLockAll()) std::this_thread::sleep_for(kPatience / 10);
   }
 
-  bool TryLockAll() {
+  // These three hand locks from one handler to the next, which the analysis cannot follow.
+  bool TryLockAll() ABSL_NO_THREAD_SAFETY_ANALYSIS {
     mutex_.lock();
     for (ForkSafeMutex* member : members_) {
       if (member->handlers_.before) member->handlers_.before();
@@ -54,20 +55,20 @@ class ForkSafeMutex::Registry {
     return true;
   }
 
-  void UnlockAll() {
+  void UnlockAll() ABSL_NO_THREAD_SAFETY_ANALYSIS {
     for (ForkSafeMutex* member : members_) member->mutex_.unlock();
     mutex_.unlock();
   }
 
-  void UnlockAllInChild() {
+  void UnlockAllInChild() ABSL_NO_THREAD_SAFETY_ANALYSIS {
     for (ForkSafeMutex* member : members_) {
       if (member->handlers_.in_child) member->handlers_.in_child();
     }
     UnlockAll();
   }
 
-  std::mutex mutex_;  // Guards `members_`. It is held from one handler to the next.
-  std::set<ForkSafeMutex*> members_;
+  Mutex mutex_;  // Held from one fork handler to the next.
+  std::set<ForkSafeMutex*> members_ ALIQUOT_GUARDED_BY(mutex_);
 };
 
 ForkSafeMutex::ForkSafeMutex(ForkHandlers handlers) : handlers_(std::move(handlers)) {

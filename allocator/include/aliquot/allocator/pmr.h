@@ -57,7 +57,7 @@ class ResourceAllocator final : public Allocator {
 
  private:
   std::pmr::memory_resource& resource_;
-  std::mutex mutex_;
+  std::mutex mutex_;  // Guards the calls to `resource_`.
 };
 
 }  // namespace aliquot
