@@ -28,6 +28,7 @@ core_module_sources = files(
   'python/check/torch_calls.cc',
   'python/check/unwritten.cc',
   'python/core_module.cc',
+  'python/growing_scope.cc',
   'python/hooks.cc',
   'python/host_memory.cc',
   'python/job_tally.cc',
@@ -35,5 +36,6 @@ core_module_sources = files(
 )
 runtime_module_sources = files(
   'python/runtime_module.cc',
+  'python/state_functions.cc',
 )
 exports = meson.current_source_dir() / 'python/exports.map'

@@ -5,8 +5,8 @@
 
 #include <absl/strings/str_format.h>
 
+#include "aliquot/allocator/status.h"
 #include "ops/passes/cut/apply.h"
-#include "runtime/execute/model_state.h"
 #include "tools/command.h"
 
 namespace aliquot::tools {
@@ -118,10 +118,9 @@ void Explanation::Print(std::ostream& out) const {
   if (!refused_.empty()) out << '\n';
 }
 
-absl::StatusOr<std::vector<std::string>> DescribeCuts(const Model& model, const Feeds& feeds) {
-  ALIQUOT_ASSIGN_OR_RETURN(const auto program, internal::ModelState::Of(model).ProgramFor(feeds));
+std::vector<std::string> DescribeCuts(const internal::Program& program) {
   std::vector<std::string> cuts;
-  for (const Node& node : program->graph.nodes) {
+  for (const Node& node : program.graph.nodes) {
     const auto& cut = node.attributes.Get<std::string>(ops::cut::kDescription);
     if (!cut.empty() && (cuts.empty() || cuts.back() != cut)) cuts.push_back(cut);
   }

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "aliquot/runtime/model.h"
+#include "runtime/compile/program.h"
 
 namespace aliquot::tools {
 
@@ -39,7 +39,7 @@ class Explanation final : public EventSink {
   std::map<Reason, size_t> copied_, refused_;
 };
 
-// One line for each cut in the plan for these feeds.
-absl::StatusOr<std::vector<std::string>> DescribeCuts(const Model& model, const Feeds& feeds);
+// One line for each cut in a plan.
+std::vector<std::string> DescribeCuts(const internal::Program& program);
 
 }  // namespace aliquot::tools

@@ -11,6 +11,7 @@ command_sources = files(
   'plan/plan_command.cc',
   'run.cc',
   'session.cc',
+  'state_steps.cc',
   'trace/arena_estimate.cc',
   'trace/growth.cc',
   'trace/lifetimes.cc',

@@ -69,6 +69,7 @@ void AddModelFlags(CLI::App& command, ModelFlags& flags) {
   add_switch("--no-forward", options.forward, "Never write an output over an input");
   add_switch("--no-plan", options.plan, "Allocate each tensor on its own, with no arena");
   add_switch("--no-shared-window", flags.shared_window, "Reduce through MPI even within one host");
+  command.add_flag("--state", flags.state, "Carry a cache, or other state, from step to step");
   command.add_option("--trace", flags.trace, "Record every event, for `aliquot trace`")
       ->type_name("FILE");
   command.add_flag("--json", flags.json, "Print one JSON object");

@@ -7,7 +7,7 @@
 
 #include <absl/functional/function_ref.h>
 
-#include "aliquot/runtime/model.h"
+#include "aliquot/runtime/state.h"
 #include "tools/command.h"
 
 namespace aliquot::tools {
@@ -22,6 +22,7 @@ struct ModelFlags {
   int repeat = 1;
   uint64_t seed = 0;
   bool json = false;
+  bool state = false;
   bool shared_window = true;
   ModelOptions options;
 };
@@ -38,10 +39,15 @@ struct Session {
   // not null, gets the events of the last step.
   absl::StatusOr<StepStats> RunSteps(EventSink* watcher = nullptr);
 
+  const std::vector<std::string>& output_names() const {
+    return state ? state->output_names() : model.output_names();
+  }
+
   const ModelFlags& flags;
   int rank;  // Only rank 0 prints.
   int ranks;
   Model model;
+  std::optional<State> state;
   Feeds feeds;
   std::vector<std::string> random_inputs;
   double load_ms = 0;

@@ -9,6 +9,7 @@
 #include "aliquot/allocator/status.h"
 #include "tools/explanation.h"
 #include "tools/model_options.h"
+#include "tools/state_steps.h"
 
 namespace aliquot::tools {
 namespace {
@@ -23,7 +24,7 @@ Json ReportJson(const Session& session, const StepStats& stats) {
   Json outputs = Json::array();
   for (size_t i = 0; i < session.outputs.size(); ++i) {
     const Tensor& output = session.outputs[i];
-    outputs.push_back({{"name", session.model.output_names()[i]},
+    outputs.push_back({{"name", session.output_names()[i]},
                        {"dtype", NameOf(output.dtype())},
                        {"shape", Ints(output.shape().begin(), output.shape().end())}});
   }
@@ -59,7 +60,7 @@ void PrintReport(const Session& session, const StepStats& stats) {
               << (random ? "  (seeded random)\n" : "\n");
   }
   for (size_t i = 0; i < session.outputs.size(); ++i) {
-    std::cout << "  output  " << Printable(session.model.output_names()[i]) << "  "
+    std::cout << "  output  " << Printable(session.output_names()[i]) << "  "
               << session.outputs[i].dtype() << session.outputs[i].shape() << '\n';
   }
   std::cout << '\n';
@@ -118,16 +119,21 @@ absl::StatusOr<Answer> Explain(Session& session) {
   Explanation explanation;
   ALIQUOT_ASSIGN_OR_RETURN(const StepStats stats, session.RunSteps(&explanation));
   if (session.rank != 0) return Answer::kYes;
-  ALIQUOT_ASSIGN_OR_RETURN(const std::vector<std::string> cuts,
-                           DescribeCuts(session.model, session.feeds));
+  ALIQUOT_ASSIGN_OR_RETURN(const auto program, NextProgram(session));
+  const std::vector<std::string> cuts = DescribeCuts(*program);
+  const std::vector<std::string> state = DescribeState(session, *program);
   if (session.flags.json) {
     Json report = ReportJson(session, stats);
     report["cuts"] = cuts;
+    if (session.state) report["state"] = state;
     Print(ExplanationJson(explanation, std::move(report)));
     return Answer::kYes;
   }
   explanation.Print(std::cout);
   if (!cuts.empty()) std::cout << "Cuts\n  " << Printable(absl::StrJoin(cuts, "\n  ")) << "\n\n";
+  if (session.state) std::cout << "State\n";
+  for (const std::string& line : state) std::cout << "  " << Printable(line) << '\n';
+  if (session.state) std::cout << '\n';
   PrintReport(session, stats);
   return Answer::kYes;
 }

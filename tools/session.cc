@@ -20,6 +20,7 @@
 #include "runtime/graph/dim_names.h"
 #include "tools/model_options.h"
 #include "tools/random_tensor.h"
+#include "tools/state_steps.h"
 
 #ifdef ALIQUOT_JEMALLOC
 #include "aliquot/allocator/jemalloc/jemalloc_allocator.h"
@@ -219,6 +220,7 @@ absl::StatusOr<Answer> LoadAndUse(const ModelFlags& flags, Job& job,
   session.owns_output_dir = owns_output_dir;
   session.load_ms = MillisecondsSince(start);
   ALIQUOT_RETURN_IF_ERROR(MakeFeeds(session));
+  if (flags.state) ALIQUOT_RETURN_IF_ERROR(Annotate(StartState(session), flags.path));
   return use(session);
 }
 
@@ -240,8 +242,9 @@ absl::StatusOr<StepStats> Session::RunSteps(EventSink* watcher) {
   for (int step = 1; step <= flags.repeat; ++step) {
     if (step == flags.repeat && watcher != nullptr) run.events = &both;
     outputs.clear();
+    if (state) ALIQUOT_RETURN_IF_ERROR(AdvanceFeeds(*state, *this));
     const Clock::time_point start = Clock::now();
-    absl::StatusOr<StepResult> result = model.Run(feeds, run);
+    absl::StatusOr<StepResult> result = state ? state->Run(feeds, run) : model.Run(feeds, run);
     step_ms.push_back(MillisecondsSince(start));
     ALIQUOT_RETURN_IF_ERROR(Annotate(result.status(), flags.path));
     outputs = std::move(result->outputs);

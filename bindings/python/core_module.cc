@@ -2,6 +2,7 @@
 #include "aliquot/allocator/plan/planner.h"
 #include "allocator/system/byte_size.h"
 #include "bindings/python/check/hosts.h"
+#include "bindings/python/growing_scope.h"
 #include "bindings/python/hooks.h"
 #include "bindings/python/host_memory.h"
 #include "bindings/python/job_tally.h"
@@ -150,6 +151,7 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT, "aliquot._core", nullptr, -1, f
 Object MakeModule() {
   Object module = Own(PyModule_Create(&definition));
   AddTensorType(module.get());
+  AddGrowingScopeFunctions(module.get());
   AddCheckFunctions(module.get());
   AddJobFunctions(module.get());
   if (PyModule_AddStringConstant(module.get(), "version", ALIQUOT_VERSION) != 0) throw Raised();

@@ -1,26 +1,17 @@
 // aliquot._runtime: loads and runs models. `_runtime.pyi` gives the signatures.
-#include <forward_list>
-
 #include "aliquot/allocator/status.h"
 #include "aliquot/runtime/model.h"
+#include "aliquot/runtime/state.h"
+#include "bindings/python/capsule.h"
+#include "bindings/python/loans.h"
+#include "bindings/python/state_functions.h"
 #include "bindings/python/tensor_object.h"
 #include "runtime/execute/load.h"
 
 namespace aliquot::python {
 namespace {
 
-constexpr char kModelCapsule[] = "aliquot.Model";
-
-std::string ToName(PyObject* name) {
-  const Object bytes = Own(PyUnicode_AsEncodedString(name, "utf-8", "surrogateescape"));
-  return {PyBytes_AsString(bytes.get()), static_cast<size_t>(PyBytes_Size(bytes.get()))};
-}
-
-const Model& ToModel(PyObject* capsule) {
-  const auto* model = static_cast<Model*>(PyCapsule_GetPointer(capsule, kModelCapsule));
-  if (model == nullptr) throw Raised();
-  return *model;
-}
+const Model& ToModel(PyObject* capsule) { return FromCapsule<Model>(capsule, kModelCapsule); }
 
 Object Load(PyObject* args) {
   const char* path = nullptr;
@@ -46,13 +37,9 @@ Object Load(PyObject* args) {
   options.plan = plan != 0;
   const internal::ImportOptions names{ToVector(feeds, ToName), ToVector(fetches, ToName)};
 
-  auto model = std::make_unique<Model>(
-      ValueOrRaise(WithoutGil([&] { return internal::LoadModel(path, names, options); })));
-  Object capsule = Own(PyCapsule_New(model.get(), kModelCapsule, [](PyObject* self) {
-    delete static_cast<Model*>(PyCapsule_GetPointer(self, kModelCapsule));
-  }));
-  std::ignore = model.release();
-  return capsule;
+  return ToCapsule(
+      ValueOrRaise(WithoutGil([&] { return internal::LoadModel(path, names, options); })),
+      kModelCapsule);
 }
 
 Object FromInput(const Model::Input& input) {
@@ -70,32 +57,11 @@ Object Describe(PyObject* args) {
                ToTuple(model.warnings(), FromText).get());
 }
 
-// Keeps arrays from being resized or freed while a step borrows them.
-class Loans {
- public:
-  ~Loans() {
-    for (Py_buffer& view : views_) PyBuffer_Release(&view);
-  }
-
-  // `typed_array` is a pair of a type's name and an array, or None for a null tensor.
-  Tensor Borrow(PyObject* typed_array, int flags) {
-    if (typed_array == Py_None) return {};
-    const char* dtype = nullptr;
-    PyObject* array = nullptr;
-    Parse(typed_array, "sO", &dtype, &array);
-    const DType type = ToDType(dtype);
-    Py_buffer& view = views_.emplace_front();
-    if (PyObject_GetBuffer(array, &view, PyBUF_C_CONTIGUOUS | flags) != 0) throw Raised();
-    return ValueOrRaise(Tensor::Borrow(type, Shape(view.shape, view.shape + view.ndim), view.buf));
-  }
-
- private:
-  std::forward_list<Py_buffer> views_;
-};
-
 Object Run(PyObject* args) {
   PyObject *capsule = nullptr, *names = nullptr, *arrays = nullptr, *buffers = nullptr;
-  Parse(args, "OOOO", &capsule, &names, &arrays, &buffers);
+  PyObject* carried = nullptr;
+  Parse(args, "OOOOO", &capsule, &carried, &names, &arrays, &buffers);
+  State* state = carried == Py_None ? nullptr : &FromCapsule<State>(carried, kStateCapsule);
   const Model& model = ToModel(capsule);
   Loans loans;
   const auto tensors = ToVector(arrays, [&](PyObject* array) { return loans.Borrow(array, 0); });
@@ -105,7 +71,8 @@ Object Run(PyObject* args) {
   const RunOptions options{
       ToVector(buffers, [&](PyObject* array) { return loans.Borrow(array, PyBUF_WRITABLE); })};
 
-  const StepResult result = ValueOrRaise(WithoutGil([&] { return model.Run(feeds, options); }));
+  const StepResult result = ValueOrRaise(WithoutGil(
+      [&] { return state != nullptr ? state->Run(feeds, options) : model.Run(feeds, options); }));
   const StepStats& stats = result.stats;
   return Build("(O(kkkklkkkkkd))", ToTuple(result.outputs, FromTensor).get(), stats.arena_bytes,
                stats.unplanned_bytes, stats.live_bytes, stats.copied_bytes, stats.forwarded,
@@ -127,6 +94,7 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT, "aliquot._runtime", nullptr, -1
 Object MakeModule() {
   Object module = Own(PyModule_Create(&definition));
   AddTensorType(module.get());
+  AddStateFunctions(module.get());
   return module;
 }
 

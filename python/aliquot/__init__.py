@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from aliquot import _core
 from aliquot._core import Tensor
+from aliquot._growing_scope import GrowingScope
 from aliquot._install import (
     CheckError,
     Stats,
@@ -27,6 +28,7 @@ from aliquot._install import (
 from aliquot._model import Input, Model, Outputs, StepStats
 from aliquot._plan import Buffer, Plan, plan, validate_plan
 from aliquot._scope import Scope
+from aliquot._state import State
 
 if TYPE_CHECKING:
     from aliquot._aliasing import check_aliasing
@@ -46,11 +48,13 @@ __version__ = _core.version
 __all__ = [
     "Buffer",
     "CheckError",
+    "GrowingScope",
     "Input",
     "Model",
     "Outputs",
     "Plan",
     "Scope",
+    "State",
     "Stats",
     "StepStats",
     "Tensor",

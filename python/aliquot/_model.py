@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from aliquot._sizes import parse_size
+from aliquot._state import State
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
@@ -125,34 +127,54 @@ class Model:
             for name, dtype, shape, names, required in inputs
         )
 
+    def new_state(self, pairs: Mapping[str, str] | None = None) -> State:
+        """An empty state, which carries each output in `pairs` to an input of the next step.
+
+        By default an output goes with the input that it continues by the usual names, or else with
+        the one that it extends or updates. A part of fixed size starts as zeros.
+        """
+        from aliquot import _runtime
+
+        pairs = pairs or {}
+        return State(self._model, _runtime.state_new(self._model, [*pairs], [*pairs.values()]))
+
     def run(
-        self, feeds: Mapping[str, ArrayLike], *, out: Mapping[str, NDArray[Any]] | None = None
+        self,
+        feeds: Mapping[str, ArrayLike],
+        *,
+        out: Mapping[str, NDArray[Any]] | None = None,
+        state: State | None = None,
     ) -> Outputs:
         """Runs one step without the GIL. `out` gives C-contiguous arrays to write outputs into.
 
-        Contiguous feeds are read where they are. Raises ValueError on a wrong name, type or shape,
-        and MemoryError past the limit.
+        Contiguous feeds are read where they are. What `state` carries is left out of the feeds and
+        the outputs. Raises ValueError on a wrong name, type or shape, and MemoryError past a limit.
         """
         import numpy
 
         from aliquot import _runtime
 
+        if state is not None and state._model is not self._model:
+            raise ValueError("the state belongs to another model")
+        names = self.output_names if state is None else state.output_names
         out = out or {}
         for name, array in out.items():
-            if name not in self.output_names:
+            if name not in names:
                 raise ValueError(f"there is no output {name!r}")
             if not isinstance(array, numpy.ndarray):
                 raise TypeError(f"out[{name!r}] is not a NumPy array")
         arrays = [numpy.require(numpy.asarray(array), None, ["C", "A"]) for array in feeds.values()]
-        tensors, stats = _runtime.run(
-            self._model,
-            list(feeds),
-            [_typed(array) for array in arrays],
-            [_typed(out[name]) if name in out else None for name in self.output_names],
-        )
+        with nullcontext() if state is None else state._lock:
+            tensors, stats = _runtime.run(
+                self._model,
+                None if state is None else state._state,
+                list(feeds),
+                [_typed(array) for array in arrays],
+                [_typed(out[name]) if name in out else None for name in names],
+            )
         outputs = Outputs(
             (name, out[name] if name in out else numpy.asarray(memoryview(tensor)))
-            for name, tensor in zip(self.output_names, tensors, strict=True)
+            for name, tensor in zip(names, tensors, strict=True)
         )
         outputs.stats = StepStats._of(stats)
         return outputs

@@ -11,16 +11,6 @@ namespace aliquot {
 namespace internal {
 namespace {
 
-std::string DescribeShape(const Model::Input& input) {
-  std::string text;
-  for (int axis = 0; axis < input.shape->rank(); ++axis) {
-    const bool named = axis < std::ssize(input.dim_names) && !input.dim_names[axis].empty();
-    const int64_t dim = (*input.shape)[axis];
-    text += Text(axis > 0 ? ", " : "", dim >= 0 ? Text(dim) : named ? input.dim_names[axis] : "?");
-  }
-  return "[" + text + "]";
-}
-
 absl::Status CheckFeed(const Model::Input& input, const Tensor& feed,
                        const std::vector<Model::Input>& inputs,
                        std::map<std::string_view, int64_t>& named_dims) {
@@ -46,6 +36,18 @@ absl::Status CheckFeed(const Model::Input& input, const Tensor& feed,
     }
   }
   return absl::OkStatus();
+}
+
+}  // namespace
+
+std::string DescribeShape(const Model::Input& input) {
+  std::string text;
+  for (int axis = 0; axis < input.shape->rank(); ++axis) {
+    const bool named = axis < std::ssize(input.dim_names) && !input.dim_names[axis].empty();
+    const int64_t dim = (*input.shape)[axis];
+    text += Text(axis > 0 ? ", " : "", dim >= 0 ? Text(dim) : named ? input.dim_names[axis] : "?");
+  }
+  return "[" + text + "]";
 }
 
 absl::Status CheckOutputBuffers(const Program& program, const std::vector<Tensor>& buffers,
@@ -76,8 +78,6 @@ absl::Status CheckOutputBuffers(const Program& program, const std::vector<Tensor
   return Invalid("the buffers of the outputs '", *clash[0].second, "' and '", *clash[1].second,
                  "' overlap");
 }
-
-}  // namespace
 
 absl::StatusOr<std::vector<const Tensor*>> ModelState::MatchFeeds(const Feeds& feeds) const {
   std::vector<const Tensor*> matched(inputs.size());
@@ -126,7 +126,7 @@ absl::StatusOr<StepResult> ModelState::Run(const Feeds& feeds, const RunOptions&
   const absl::StatusOr<Planned> planned = plans.For(graph, matched, arenas.largest_bytes());
   if (!planned.ok()) return total_limit.Explain(planned.status());
   ALIQUOT_RETURN_IF_ERROR(CheckOutputBuffers(*planned->program, run.outputs, feeds));
-  return Run(*planned, matched, run);
+  return Run(*planned, matched, {fed_back.Fill(*this, *planned->program, run.outputs), run.events});
 }
 
 absl::StatusOr<StepResult> ModelState::Run(const Program& program, const Feeds& feeds,
@@ -172,7 +172,7 @@ absl::StatusOr<StepResult> Model::Run(const Feeds& feeds, const RunOptions& opti
 }
 
 size_t Model::Trim() const {
-  const size_t bytes = state_->arenas.Trim();
+  const size_t bytes = state_->arenas.Trim() + state_->fed_back.Trim();
   state_->plans.Trim();
   state_->options.allocator->Trim();
   return bytes;

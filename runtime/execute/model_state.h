@@ -7,8 +7,10 @@
 #include "aliquot/runtime/model.h"
 #include "runtime/compile/program.h"
 #include "runtime/execute/arena_pool.h"
+#include "runtime/execute/output_pool.h"
 #include "runtime/execute/plan_cache.h"
 #include "runtime/execute/total_limit.h"
+#include "runtime/state/carrying_model.h"
 
 namespace aliquot::internal {
 
@@ -41,8 +43,17 @@ struct ModelState {
   TotalLimit total_limit;
   ScopedAllocatorMgr scopes;
   std::atomic<int64_t> next_step = 0;
+  CarryingModels carrying;
+  OutputPool fed_back;
   PlanCache plans{options};
   ArenaPool arenas{options};
 };
+
+// As in "[batch, 2, ?, 64]", of an input that has a shape.
+std::string DescribeShape(const Model::Input& input);
+
+// Fails unless the buffers are as RunOptions::outputs asks.
+absl::Status CheckOutputBuffers(const Program& program, const std::vector<Tensor>& buffers,
+                                const Feeds& feeds);
 
 }  // namespace aliquot::internal

@@ -7,6 +7,7 @@
 #include "aliquot/safety/check.h"
 #include "runtime/formats/model_file.h"
 #include "tools/model_options.h"
+#include "tools/state_steps.h"
 
 namespace aliquot::tools {
 namespace {
@@ -55,7 +56,8 @@ void PrintText(const Session& session, const CheckReport& report) {
 
 absl::StatusOr<Answer> Check(Session& session) {
   const ModelFlags& flags = session.flags;
-  absl::StatusOr<CheckReport> report = CheckSharing(session.model, session.feeds);
+  absl::StatusOr<CheckReport> report =
+      session.state ? CheckStateSteps(session) : CheckSharing(session.model, session.feeds);
   ALIQUOT_RETURN_IF_ERROR(Annotate(report.status(), flags.path));
   std::vector<Finding>& findings = report->findings;
   // What these ask for comes from ordinary steps, which only a sound model may take.

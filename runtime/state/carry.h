@@ -1,0 +1,54 @@
+// How outputs are carried to the inputs of the next step, and the graph that a State runs for that.
+#pragma once
+
+#include "aliquot/runtime/state.h"
+
+namespace aliquot::internal {
+
+struct Carry {
+  enum Kind : uint8_t {
+    kGrows,     // The output is the end of the input with new rows after it, and is only those.
+    kUpdated,   // The output is the input with some elements changed, and is written over it.
+    kKept,      // The output is the input, and is left empty.
+    kReplaced,  // Nothing is known of the output.
+  };
+
+  Kind kind = kReplaced;
+  int input = -1;
+  int output = -1;
+  // The declared axes in the order in which they are stored; empty if that is their own. Rows that
+  // are to be added come first, since a tensor is one dense run of bytes.
+  Ints order;
+  // Further outputs of a cache that grows, or -1: the shape that it has after a window has dropped
+  // rows, and the row at which each sequence asks for its new ones to go.
+  int shape_output = -1;
+  int starts_output = -1;
+};
+
+struct CarryingGraph {
+  Graph graph;  // With the model's inputs and outputs in their places, and then further outputs.
+  std::vector<Carry> carries;
+};
+
+// The pairs that State::Create takes by default, of a simplified graph.
+StatePairs FindPairs(const Graph& graph, const std::vector<std::string>& output_names);
+
+// Where a stored form differs from the declared one, a Transpose restores that for the nodes that
+// read it. Attention reads through it, and the Concat, so that neither runs; any other reader gets
+// a copy, as it would without a state. Fails on a pair that is plainly wrong.
+absl::StatusOr<CarryingGraph> MakeCarryingGraph(Graph graph,
+                                                const std::vector<std::string>& output_names,
+                                                const StatePairs& pairs);
+
+Ints InverseOrder(const Ints& order);
+
+// The axes of a shape, or their names, as a Transpose by `order` leaves them.
+template <typename Axes>
+Axes Reordered(const Axes& axes, const Ints& order) {
+  Axes reordered = axes;
+  if (axes.size() != order.size()) return reordered;
+  for (size_t i = 0; i < order.size(); ++i) reordered[i] = axes[order[i]];
+  return reordered;
+}
+
+}  // namespace aliquot::internal

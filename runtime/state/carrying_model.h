@@ -1,0 +1,32 @@
+// What the states of one model share.
+#pragma once
+
+#include <list>
+
+#include "allocator/system/fork_safe_mutex.h"
+#include "runtime/state/carry.h"
+
+namespace aliquot::internal {
+
+struct ModelState;
+
+// For one set of pairs. Immutable.
+struct CarryingModel : CarryingGraph {
+  StatePairs pairs;
+  bool by_default = false;   // Whether they are the ones that FindPairs gives.
+  std::vector<int> outputs;  // Those that are not carried.
+  std::vector<std::string> output_names;
+};
+
+// Thread-safe. They stay as long as the model, whose plans refer to their graphs.
+class CarryingModels {
+ public:
+  // With no pairs, the one for the default pairs.
+  absl::StatusOr<const CarryingModel*> For(const ModelState& model, const StatePairs& pairs);
+
+ private:
+  ForkSafeMutex mutex_;
+  std::list<CarryingModel> made_ ALIQUOT_GUARDED_BY(mutex_);
+};
+
+}  // namespace aliquot::internal
