@@ -302,6 +302,11 @@ def test_running_out_of_addresses_is_an_error_and_not_a_crash(command):
         middle = (low + high) // 2
         low, high = (low, middle) if status(middle) == 0 else (middle, high)
     assert {status(mib) for mib in range(high - 6, high, 2)} <= {0, 1, 2}
+    # Further down malloc cannot start, and then the loader gives up, with 127.
+    for mib in range(high - 10, 32, -4):
+        if (ended := status(mib)) == 127:
+            break
+        assert ended in (0, 1, 2), mib
 
 
 def test_a_memory_limit_takes_whatever_preferring_memory_fits(command):
