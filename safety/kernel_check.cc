@@ -9,6 +9,7 @@
 #include "runtime/graph/prepare.h"
 #include "safety/checkers.h"
 #include "safety/watched_run.h"
+#include "scoped/storage.h"
 
 namespace aliquot {
 namespace {
@@ -277,6 +278,9 @@ absl::StatusOr<KernelReport> CheckKernel(const KernelSample& sample) {
   RegisterOp({.name = kCopyOp, .prepare = PrepareCopy});
   if (sample.outputs < 1 || sample.threads < 1) {
     return Invalid("a sample needs at least one output and one thread");
+  }
+  if (std::ranges::any_of(sample.inputs, internal::IsOnDevice)) {
+    return Invalid("an input is in a device's memory, but kernels run on the CPU");
   }
   const internal::ThreadCount threads(sample.threads);
   ALIQUOT_ASSIGN_OR_RETURN(const Trial trial, Trial::Make(sample));

@@ -1,6 +1,8 @@
 #include "scoped/storage.h"
 
+#include <algorithm>
 #include <cstring>
+#include <vector>
 
 #include "aliquot/allocator/guard/guard_allocator.h"
 #include "aliquot/allocator/status.h"
@@ -18,6 +20,17 @@ bool DropLast(std::atomic<int64_t>& count) {
 
 int64_t BytesOf(DType dtype, const Shape& shape) {
   return shape.elements() * static_cast<int64_t>(SizeOf(dtype));
+}
+
+// Neither device need know the other's addresses, or wait for its stream.
+void CopyByWayOfHost(DeviceAccess& writer, std::byte* to, DeviceAccess& reader,
+                     const std::byte* from, size_t bytes) {
+  std::vector<std::byte> staging(std::min(bytes, size_t{4} << 20));
+  for (size_t done = 0; done < bytes; done += staging.size()) {
+    const size_t piece = std::min(staging.size(), bytes - done);
+    reader.Copy(staging.data(), from + done, piece);
+    writer.Copy(to + done, staging.data(), piece);
+  }
 }
 
 }  // namespace
@@ -64,7 +77,7 @@ void Storage::Unref() {
 
 absl::StatusOr<StoragePin> Storage::Allocate(size_t bytes, Allocator& allocator) {
   ALIQUOT_ASSIGN_OR_RETURN(Storage * storage, New(bytes, allocator));
-  if (storage->device_ == nullptr) storage->guard_ = dynamic_cast<GuardAllocator*>(&allocator);
+  storage->guard_ = dynamic_cast<GuardAllocator*>(&allocator);
   storage->fenced_ |= storage->guard_ != nullptr;
   if (storage->fenced_) storage->Fence(0, static_cast<int64_t>(bytes));
   return storage->Pin();
@@ -215,9 +228,17 @@ Tensor Storage::Join(std::span<const Tensor* const> parts, std::span<const size_
 void Storage::Copy(Tensor& to, size_t to_offset, const Tensor& from, size_t from_offset,
                    size_t bytes) {
   if (bytes == 0) return;
-  DeviceAccess* device = Of(to).device_ != nullptr ? Of(to).device_ : Of(from).device_;
-  if (device != nullptr) return device->Copy(to.data_ + to_offset, from.data_ + from_offset, bytes);
-  std::memcpy(to.data_ + to_offset, from.data_ + from_offset, bytes);
+  std::byte* const target = to.data_ + to_offset;
+  const std::byte* const source = from.data_ + from_offset;
+  DeviceAccess* const writer = Of(to).device_;
+  DeviceAccess* const reader = Of(from).device_;
+  if (writer == nullptr && reader == nullptr) {
+    std::memcpy(target, source, bytes);
+  } else if (writer == nullptr || reader == nullptr || writer == reader) {
+    (writer != nullptr ? writer : reader)->Copy(target, source, bytes);
+  } else {
+    CopyByWayOfHost(*writer, target, *reader, source, bytes);
+  }
 }
 
 void Storage::Zero(Tensor& tensor, size_t offset, size_t bytes) {

@@ -87,6 +87,7 @@ class Storage {
   std::byte* data() const { return data_; }
   size_t bytes() const { return bytes_; }
   Place place() const { return place_; }
+  bool on_device() const { return device_ != nullptr; }
   const StorageObserver* observer() const { return observer_.get(); }
 
  private:
@@ -122,5 +123,8 @@ class Storage {
   IntervalTree buffers_ ALIQUOT_GUARDED_BY(mutex_);
   std::shared_ptr<StorageObserver> observer_;  // Set under the lock, by whoever runs the step.
 };
+
+// Whether the host cannot touch the tensor's bytes. False for a null tensor.
+inline bool IsOnDevice(const Tensor& tensor) { return tensor && Storage::Of(tensor).on_device(); }
 
 }  // namespace aliquot::internal

@@ -16,11 +16,13 @@ gtests = {
     'allocator/trace/recorder_test.cc',
   )],
   'scoped': [core_dep, files(
+    'scoped/device_test.cc',
     'scoped/growing_scope_test.cc',
     'scoped/scoped_allocator_test.cc',
     'scoped/tensor_test.cc',
   )],
   'runtime': [runtime_dep, files(
+    'runtime/device_memory_test.cc',
     'runtime/hazards_test.cc',
     'runtime/model_test.cc',
     'runtime/weights_test.cc',

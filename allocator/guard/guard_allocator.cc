@@ -114,6 +114,8 @@ std::ostream& operator<<(std::ostream& out, const GuardFault& fault) {
       return out << "wrong size: " << block << " was freed with another size or alignment";
     case Kind::kLeak:
       return out << "leak: " << block << " was never freed";
+    case Kind::kDeviceMemory:
+      return out << "refused " << fault.bytes << " bytes: a guard cannot watch a device's memory";
   }
   return out;
 }
@@ -225,7 +227,9 @@ void* GuardAllocator::Allocate(size_t bytes, size_t alignment) {
   State& state = *state_;
   Block block;
   void* start = nullptr;
-  if (bytes <= kMaxRequest && alignment <= kMaxRequest) {
+  if (device_access() != nullptr) {
+    state.Report({{Kind::kDeviceMemory, nullptr, bytes}});
+  } else if (bytes <= kMaxRequest && alignment <= kMaxRequest) {
     block = LayOut(bytes, alignment, state.options);
     if (state.options.origin) block.origin = state.options.origin();
     start = state.upstream.Allocate(block.held_bytes(), block.held_alignment());
@@ -273,6 +277,8 @@ size_t GuardAllocator::Trim() {
   internal::GuardInspector(*this).EmptyQuarantine();
   return state_->upstream.Trim();
 }
+
+DeviceAccess* GuardAllocator::device_access() const { return state_->upstream.device_access(); }
 
 size_t GuardAllocator::Verify() {
   Faults faults;

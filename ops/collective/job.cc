@@ -11,6 +11,7 @@
 #include "ops/collective/peers.h"
 #include "ops/collective/window_allocator.h"
 #include "ops/support/fingerprint.h"
+#include "scoped/storage.h"
 
 namespace aliquot {
 namespace {
@@ -205,6 +206,7 @@ Allocator& Job::allocator() { return has_window() ? state_->window : DefaultAllo
 
 absl::Status Job::AllReduce(Tensor& tensor, const Reduction& reduction) {
   if (!tensor) return Invalid("the tensor to reduce is null");
+  if (internal::IsOnDevice(tensor)) return Invalid("the tensor to reduce is in a device's memory");
   if (LoopsFor(tensor.dtype()) == nullptr) return Unsupported("cannot reduce ", tensor.dtype());
   if (reduction.merge > MergeOp::kMax) return Invalid("there is no such merge op");
   State& state = *state_;

@@ -27,6 +27,11 @@ absl::Status CheckModelOptions(const ModelOptions& options) {
     return Invalid("the number of threads is ", options.threads, ", not from 1 to ", kMaxThreads);
   }
   if (options.allocator == nullptr) return Invalid("the allocator is null");
+  for (const Allocator* allocator : {options.allocator, options.weight_allocator}) {
+    if (allocator != nullptr && allocator->device_access() != nullptr) {
+      return Invalid("the allocator gives a device's memory, but models run on the CPU");
+    }
+  }
   if (options.max_cached_plans < 1) return Invalid("max_cached_plans must be at least 1");
   return absl::OkStatus();
 }
@@ -179,6 +184,9 @@ absl::StatusOr<Model> LoadModel(const std::string& path, const ImportOptions& im
 absl::StatusOr<Model> Model::Create(Graph graph, ModelOptions options) {
   using namespace internal;
   ALIQUOT_RETURN_IF_ERROR(CheckModelOptions(options));
+  if (HasConstantOnDevice(graph)) {
+    return Invalid("a constant is in a device's memory, but models run on the CPU");
+  }
   return Catching([&]() -> absl::StatusOr<Model> {
     const auto pack = [&] { return PackGraph(std::move(graph), options); };
     std::vector<std::string> warnings;

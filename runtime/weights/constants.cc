@@ -1,5 +1,6 @@
 #include "runtime/weights/constants.h"
 
+#include <algorithm>
 #include <cstring>
 #include <map>
 #include <set>
@@ -21,7 +22,9 @@ void CollectStorages(const Graph& graph, std::set<const Storage*>& storages) {
     for (const auto& [name, attribute] : node.attributes) {
       if (const auto* tensor = std::get_if<Tensor>(&attribute)) add(*tensor);
     }
-    for (const auto& body : node.bodies) CollectStorages(*body, storages);
+    for (const auto& body : node.bodies) {
+      if (body != nullptr) CollectStorages(*body, storages);
+    }
   }
 }
 
@@ -84,6 +87,12 @@ size_t ConstantBytes(const Graph& graph) {
   size_t bytes = 0;
   for (const Storage* storage : storages) bytes += storage->bytes();
   return bytes;
+}
+
+bool HasConstantOnDevice(const Graph& graph) {
+  std::set<const Storage*> storages;
+  CollectStorages(graph, storages);
+  return std::ranges::any_of(storages, &Storage::on_device);
 }
 
 absl::Status MoveConstants(Graph& graph, Allocator& allocator) {

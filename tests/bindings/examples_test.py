@@ -1,6 +1,7 @@
-"""The example that needs ONNX Runtime's C library, as conda-forge's onnxruntime-cpp installs it."""
+"""The examples that need CUDA, or ONNX Runtime's C library as conda-forge installs it."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -32,3 +33,19 @@ def test_onnxruntime_keeps_its_weights_in_the_arena(build, tmp_path):
     )
     output = subprocess.check_output([tmp_path / "example", tmp_path / "model.onnx"], text=True)
     assert int(output.split()[0]) >= 4_000_000
+
+
+@pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")
+def test_cuda_kernels_write_one_scope(build, tmp_path):
+    """Where there is no GPU, the example is only built, and says so when it starts."""
+    abseil = subprocess.check_output(["pkg-config", "--libs", "absl_statusor"], text=True).split()
+    subprocess.check_call(
+        ["nvcc", "-std=c++20", ROOT / "docs/examples/cuda/join_kernels.cu", "-o", tmp_path / "join"]
+        + [f"-I{ROOT / module / 'include'}" for module in ("allocator", "scoped")]
+        + [f"-L{build / 'scoped'}", f"-Xlinker=-rpath,{build / 'scoped'}", "-laliquot"]
+        + [flag for flag in abseil if flag.startswith(("-l", "-L"))]
+    )
+    result = subprocess.run([tmp_path / "join"], capture_output=True, text=True)
+    if (result.returncode, result.stderr) != (77, "there is no GPU\n"):
+        assert result.returncode == 0, result.stderr
+        assert list(map(float, result.stdout.split())) == [-1, -2, -3, 2, 4, 6, 1, 4, 9]

@@ -7,6 +7,7 @@
 #include "aliquot/scoped/scoped_allocator.h"
 #include "ops/collective/peers.h"
 #include "ops/collective/window_allocator.h"
+#include "tests/fake_device.h"
 #include "tests/test_util.h"
 
 namespace aliquot {
@@ -143,6 +144,9 @@ TEST_P(JobTest, RefusesMisuse) {
   Tensor fine = TensorOf({1}, {1});
   EXPECT_TRUE(FailsWith(job_->AllReduce(null), "null"));
   EXPECT_TRUE(FailsWith(job_->AllReduce(flags), "cannot reduce bool"));
+  FakeDevice device;
+  Tensor on_device = Must(fine.Clone(device));
+  EXPECT_TRUE(FailsWith(job_->AllReduce(on_device), "a device's memory"));
   EXPECT_TRUE(FailsWith(Job::Start(), "has a job already"));
   Must(job_->Finish());
   EXPECT_TRUE(FailsWith(job_->AllReduce(fine), "has finished"));

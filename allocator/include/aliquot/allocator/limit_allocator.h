@@ -22,6 +22,7 @@ class LimitAllocator final : public Allocator {
   void Deallocate(void* block, size_t bytes, size_t alignment) override;
   AllocatorStats Stats() const override;
   size_t Trim() override { return upstream_.Trim(); }
+  DeviceAccess* device_access() const override { return upstream_.device_access(); }
 
  private:
   Allocator& upstream_;

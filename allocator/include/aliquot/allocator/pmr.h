@@ -8,16 +8,21 @@
 #include <memory_resource>
 #include <mutex>
 #include <new>
+#include <stdexcept>
 
 #include "aliquot/allocator/allocator.h"
 
 namespace aliquot {
 
 // Lets standard containers use an allocator, which must outlive them. Throws std::bad_alloc when
-// the allocator refuses.
+// the allocator refuses, and std::invalid_argument at once if its memory is a device's.
 class MemoryResource final : public std::pmr::memory_resource {
  public:
-  explicit MemoryResource(Allocator& allocator) : allocator_(allocator) {}
+  explicit MemoryResource(Allocator& allocator) : allocator_(allocator) {
+    if (allocator.device_access() != nullptr) {
+      throw std::invalid_argument("containers cannot live in a device's memory");
+    }
+  }
 
  private:
   void* do_allocate(size_t bytes, size_t alignment) override {

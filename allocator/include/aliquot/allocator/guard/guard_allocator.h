@@ -36,6 +36,7 @@ struct GuardFault {
     kForeignFree,  // Also a second free of a block that has left the quarantine.
     kWrongSize,    // Freed with another size or alignment than was asked for.
     kLeak,
+    kDeviceMemory,  // A request was refused, since the host cannot touch the upstream's blocks.
   };
 
   Kind kind{};
@@ -84,6 +85,7 @@ class GuardAllocator final : public Allocator {
   void Deallocate(void* block, size_t bytes, size_t alignment) override;
   AllocatorStats Stats() const override;
   size_t Trim() override;  // Empties the quarantine first.
+  DeviceAccess* device_access() const override;
 
   // Looks at every red zone and quarantined block now. Says how many new faults it reported.
   size_t Verify();
