@@ -3,6 +3,7 @@
 #include "ops/elementwise/activation.h"
 #include "ops/support/bands.h"
 #include "ops/support/cuts.h"
+#include "ops/support/strided.h"
 #include "ops/support/support.h"
 
 namespace aliquot::ops::dnn {
@@ -39,9 +40,41 @@ absl::StatusOr<std::pair<Problem, Shape>> PlainProblem(const PrepareContext& nod
   return std::pair(std::move(problem), std::move(output));
 }
 
-absl::StatusOr<Kernel> PreparePlain(PrepareContext& node, Form form) {
-  ALIQUOT_ASSIGN_OR_RETURN(const auto made, PlainProblem(node, form));
+absl::StatusOr<Kernel> PrepareConv(PrepareContext& node) {
+  ALIQUOT_ASSIGN_OR_RETURN(const auto made, PlainProblem(node, Form::kPlainConv));
   return PreparePrimitive(node, made.first, made.second);
+}
+
+// oneDNN refuses an output that goes on for a stride or more past the last window, as
+// `output_padding` and `output_shape` may ask. So the input is lengthened with zeros, in scratch.
+absl::StatusOr<Kernel> PrepareConvTranspose(PrepareContext& node) {
+  ALIQUOT_ASSIGN_OR_RETURN(auto made, PlainProblem(node, Form::kTransposedConv));
+  auto& [problem, output] = made;
+  const Shape& x = node.input(0).shape;
+  Shape longer = x;
+  for (size_t axis = 0; axis < problem.size.size(); ++axis) {
+    const int64_t stride = problem.window.strides[axis];
+    const int64_t more = std::max<int64_t>(-problem.window.pads_after[axis] / stride, 0);
+    problem.window.pads_after[axis] += more * stride;
+    longer[axis + 2] = problem.size[axis] += more;
+  }
+  ALIQUOT_ASSIGN_OR_RETURN(const size_t bytes, ByteSize(DType::kFloat32, longer));
+  ALIQUOT_ASSIGN_OR_RETURN(Kernel kernel, PreparePrimitive(node, problem, output));
+  if (longer == x || !kernel) return kernel;
+  problem.has_bias = node.has_input(2);
+  std::shared_ptr<const Primitive> primitive = Primitive::For(problem);
+  const size_t start = RoundUp(primitive->scratch_bytes(), kAlignment);
+  node.SetScratchBytes(start + bytes);
+  const StridedCopy copy(DType::kFloat32, x, DenseStrides(x), DenseStrides(longer));
+  return [=, primitive = std::move(primitive)](KernelContext& context) -> absl::Status {
+    ALIQUOT_ASSIGN_OR_RETURN(Tensor * y, context.AllocateOutput(0));
+    const std::span<std::byte> source = context.scratch().subspan(start, bytes);
+    std::ranges::fill(source, std::byte{0});
+    copy(context.input(0).raw(), source.data());
+    primitive->Run(reinterpret_cast<const float*>(source.data()), context.input(1).data<float>(),
+                   context.input(2).data<float>(), y->data<float>(), context.scratch().data());
+    return absl::OkStatus();
+  };
 }
 
 // The rank of the packed weights tells their form.
@@ -108,17 +141,16 @@ void RegisterConvolutions() {
   RegisterOp({.name = "Conv",
               .inputs = {2, 3},
               .attributes = WithWindowAttributes({{"group", 1}}),
-              .prepare = [](PrepareContext& node) { return PreparePlain(node, Form::kPlainConv); },
+              .prepare = PrepareConv,
               .cut = CutBySamples,
               .band = BandConvolution});
-  RegisterOp(
-      {.name = "ConvTranspose",
-       .inputs = {2, 3},
-       .attributes = WithWindowAttributes(
-           {{"group", 1}, {"output_padding", Ints()}, {"output_shape", Ints()}}),
-       .prepare = [](PrepareContext& node) { return PreparePlain(node, Form::kTransposedConv); },
-       .cut = CutBySamples,
-       .band = [](BandContext& at) { return BandTransposedWindow(at, KernelOf(at)); }});
+  RegisterOp({.name = "ConvTranspose",
+              .inputs = {2, 3},
+              .attributes = WithWindowAttributes(
+                  {{"group", 1}, {"output_padding", Ints()}, {"output_shape", Ints()}}),
+              .prepare = PrepareConvTranspose,
+              .cut = CutBySamples,
+              .band = [](BandContext& at) { return BandTransposedWindow(at, KernelOf(at)); }});
   RegisterOp({.name = "_Conv",
               .inputs = {2, 4},
               .attributes = WithActivationAttributes(WithWindowAttributes({{"group", 1}})),

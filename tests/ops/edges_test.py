@@ -210,6 +210,20 @@ FORMS = [
         {},
         np.float32([0, -1, np.inf]),
     ),
+    (
+        "ConvTranspose",
+        11,
+        [np.float32([[[1, 2]]]), ones(1, 1, 2), np.float32([10])],
+        {"dilations": [3], "output_padding": [2]},
+        np.float32([[[11, 12, 10, 11, 12, 10, 10]]]),
+    ),
+    (
+        "ConvTranspose",
+        11,
+        [np.float32([[[1, 2], [3, 4]]]), ones(2, 1, 1)],
+        {"strides": [2], "output_shape": [6]},
+        np.float32([[[4, 0, 6, 0, 0, 0]]]),
+    ),
     ("PRelu", 16, [np.int32([2, -1]), np.int32([3])], {}, np.int32([2, -3])),
 ]
 
