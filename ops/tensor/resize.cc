@@ -29,6 +29,8 @@ enum class Transform : uint8_t {
 
 // The work for an element is the product of the axes' filter widths.
 constexpr int kMaxInterpolatedAxes = 5;
+// A wider filter is summed apart, since so many small terms would drift in the output.
+constexpr size_t kMostTapsInPlace = 128;
 
 // How one axis is resized.
 struct Axis {
@@ -283,6 +285,14 @@ class Interpolation {
       const std::span<const Tap> taps = table[i];
       if (taps[0].index == kOutside) {
         std::fill_n(out, inner, outside_);
+        continue;
+      }
+      if (taps.size() > kMostTapsInPlace) {
+        for (int64_t j = 0; j < inner; ++j) {
+          double sum = 0;
+          for (const Tap& tap : taps) sum += tap.weight * in[tap.index * inner + j];
+          out[j] += weight * sum;
+        }
         continue;
       }
       for (size_t t = 0; t < taps.size(); t += 2) {

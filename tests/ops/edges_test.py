@@ -144,6 +144,14 @@ def test_long_sums_do_not_drift(command):
     )
 
 
+def test_a_wide_antialiasing_filter_does_not_drift(command):
+    resize = node("Resize", ["x", "", "", "size"], ["y"], mode="linear", antialias=1)
+    got = command.save(
+        [resize], ones(768, 768, 2) * np.float32([1.1, 2.3]), 18, size=[1, 1, 2]
+    ).run()
+    np.testing.assert_allclose(got.ravel(), [1.1, 2.3], 3e-5)
+
+
 @pytest.mark.parametrize("mode", ["align_corners", "tf_crop_and_resize"])
 def test_a_fractional_scale_still_reaches_the_last_corner(command, mode):
     resize = node(
