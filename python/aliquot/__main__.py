@@ -132,6 +132,15 @@ def _print_exception(error: Exception) -> None:
     sys.excepthook(type(error), error.with_traceback(traceback), traceback)
 
 
+def _is_program(path: str, script: str) -> bool:
+    """Whether a trace there would replace the script, or source that was meant to be the script."""
+    with contextlib.suppress(OSError, ValueError):
+        return os.path.getsize(path) > 0 and (
+            path.endswith(".py") or os.path.samefile(path, script)
+        )
+    return False
+
+
 def main() -> None:
     parser = _parser()
     options = parser.parse_args()
@@ -140,6 +149,8 @@ def main() -> None:
         parser.error("name the script to run")
     if not (options.module or options.code) and not os.path.exists(command[0]):
         parser.error(f"there is no script {command[0]!r}")
+    if options.trace and _is_program(options.trace, command[0]):
+        parser.error(f"--trace {options.trace} would overwrite a program")
     try:
         aliquot.install(memory_limit=options.memory_limit, trace=options.trace, check=options.check)
     except (OSError, ValueError) as error:

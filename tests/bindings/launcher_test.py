@@ -41,6 +41,8 @@ def test_runs_text(run):
     [
         (["--memory-limit", "lots"], "not a size"),
         (["--trace", "missing/run.trace"], "missing/run.trace"),
+        (["--trace", "script.py"], "would overwrite"),
+        (["--trace", "script.py", "-m", "script"], "would overwrite"),
         (["absent.py"], "no script 'absent.py'"),
     ],
 )
