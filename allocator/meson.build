@@ -16,6 +16,7 @@ core_sources = files(
   'arena/block_table.cc',
   'arena/decay.cc',
   'arena/host_arena.cc',
+  'arena/malloc_trimmer.cc',
   'arena/page_pool.cc',
   'arena/size_map.cc',
   'arena/write_forecast.cc',

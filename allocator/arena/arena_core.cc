@@ -112,6 +112,7 @@ void ArenaCore::RemoveCache(ThreadCache* cache) {
   if (Slot& slot = ThisThreadsSlot(); slot.IsThisThreads()) slot.thread = nullptr;
   MergeCounters(cache);
   Drain(cache);
+  spare_shares_ += cache->borrowed_shares;
   std::erase_if(caches_, [cache](const auto& owned) { return owned.get() == cache; });
   WakeScavenger();
 }
@@ -141,9 +142,11 @@ void* ArenaCore::AllocateShared(size_t bytes, size_t alignment, Wish wish, Threa
     bin = &cache->BinFor(bytes, alignment);
   }
   AddressRange block, clear;
+  size_t growth = 0;
   {
     const Lock lock(mutex_);
     MergeCounters(cache);
+    const size_t held = pages_.held_bytes();
     const auto [taken, zeroed] =
         Take(bytes, alignment, wish, bin != nullptr ? bin->depth / 2 : 1, cache);
     if (taken.empty()) {
@@ -155,12 +158,15 @@ void* ArenaCore::AllocateShared(size_t bytes, size_t alignment, Wish wish, Threa
            spare -= bin->block_bytes) {
         cache->Put(*bin, reinterpret_cast<void*>(spare));
       }
+      Enlarge(*cache);
     }
     ++allocations_;
     AddLive(static_cast<int64_t>(bytes));
     block = {taken.begin, taken.begin + bytes};
     if (zeroed) clear = block.Inner(pages_.unit_bytes());
+    growth = pages_.held_bytes() - std::min(held, pages_.held_bytes());
   }
+  if (settings_.frugal && growth > 0) malloc_trimmer_.NoteGrowth(growth);
   Unpoison(block.data(), bytes);
   if (wish == Wish::kZeros) ClearAround(block, clear);
   return block.data();
@@ -175,6 +181,7 @@ void ArenaCore::DeallocateShared(void* block, size_t bytes, size_t alignment, Th
   } else {
     Give(space, range);
     if (cache != nullptr) {
+      Enlarge(*cache);
       Shed(*cache, SizeClassOf(bytes, alignment), cache->BinFor(bytes, alignment).depth / 2);
       if (cache->room <= 0) Drain(cache);
     }
@@ -337,6 +344,17 @@ void ArenaCore::Shed(ThreadCache& cache, size_t size_class, size_t keep) {
     }
     Give(size_class < kTinyClasses ? Space::kTiny : Space::kSmall, run);
   }
+}
+
+// Lends a full cache more room, if there is any to spare.
+void ArenaCore::Enlarge(ThreadCache& cache) {
+  if (cache.room > 0 || spare_shares_ == 0 ||
+      cache.borrowed_shares == ThreadCache::kMaxBorrowedShares) {
+    return;
+  }
+  --spare_shares_;
+  ++cache.borrowed_shares;
+  cache.room += ThreadCache::kShareBytes;
 }
 
 void ArenaCore::Drain(ThreadCache* cache) {

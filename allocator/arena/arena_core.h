@@ -13,6 +13,7 @@
 #include "aliquot/allocator/allocator.h"
 #include "allocator/arena/best_fit.h"
 #include "allocator/arena/decay.h"
+#include "allocator/arena/malloc_trimmer.h"
 #include "allocator/arena/thread_cache.h"
 #include "allocator/arena/write_forecast.h"
 #include "allocator/system/fork_safe_mutex.h"
@@ -104,6 +105,7 @@ class ArenaCore : public std::enable_shared_from_this<ArenaCore> {
   void Give(Space space, AddressRange range) ALIQUOT_REQUIRES(mutex_);
   void GiveLarge(AddressRange range) ALIQUOT_REQUIRES(mutex_);
   void Shed(ThreadCache& cache, size_t size_class, size_t keep) ALIQUOT_REQUIRES(mutex_);
+  void Enlarge(ThreadCache& cache) ALIQUOT_REQUIRES(mutex_);
   void Drain(ThreadCache* cache) ALIQUOT_REQUIRES(mutex_);
   void MergeCounters(ThreadCache* cache) ALIQUOT_REQUIRES(mutex_);
   void AddLive(int64_t change) ALIQUOT_REQUIRES(mutex_);
@@ -131,11 +133,13 @@ class ArenaCore : public std::enable_shared_from_this<ArenaCore> {
   std::unique_ptr<Ticker> scavenger_ ALIQUOT_GUARDED_BY(mutex_);
   bool scavenging_ ALIQUOT_GUARDED_BY(mutex_) = false;
   std::vector<std::unique_ptr<ThreadCache>> caches_ ALIQUOT_GUARDED_BY(mutex_);
+  int spare_shares_ ALIQUOT_GUARDED_BY(mutex_) = ThreadCache::kSharesToLend;
   int64_t live_ ALIQUOT_GUARDED_BY(mutex_) = 0;
   int64_t peak_live_ ALIQUOT_GUARDED_BY(mutex_) = 0;
   uint64_t allocations_ ALIQUOT_GUARDED_BY(mutex_) = 0;
   uint64_t releases_ ALIQUOT_GUARDED_BY(mutex_) = 0;
   uint64_t failures_ ALIQUOT_GUARDED_BY(mutex_) = 0;
+  MallocTrimmer malloc_trimmer_;
   ForkSafeMutex mutex_;
 };
 

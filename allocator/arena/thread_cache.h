@@ -30,6 +30,11 @@ class OneWriterCounter {
 // arena's lock.
 struct alignas(kAlignment) ThreadCache {
   static constexpr size_t kMaxDepth = 30;  // So that a bin takes 256 bytes.
+  // Every cache has one share of room. It may borrow more from its arena, which has only so many to
+  // lend, so that a pool of idle threads holds little.
+  static constexpr int64_t kShareBytes = int64_t{128} << 10;
+  static constexpr int kMaxBorrowedShares = 15;
+  static constexpr int kSharesToLend = 48;
 
   struct Bin {
     uint32_t count = 0;
@@ -78,7 +83,8 @@ struct alignas(kAlignment) ThreadCache {
   }
 
   OneWriterCounter allocations, releases, live, peak;
-  int64_t room = int64_t{2} << 20;  // For more blocks, in bytes.
+  int64_t room = kShareBytes;  // For more blocks, in bytes.
+  int borrowed_shares = 0;
   std::array<Bin, kSizeClasses> bins;
 };
 

@@ -8,12 +8,14 @@ must be importable. The exit status is 1 if any peak is above 1.1 times glibc's 
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import json
 import os
 import random
 import re
 import subprocess
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -95,6 +97,49 @@ def resizes(scale: float) -> object:
     return array, walls
 
 
+def arrays_after_objects(scale: float) -> object:
+    """The objects leave holes in malloc's heap."""
+    kept = [b"x" * (2000 + i % 2) for i in range(int(200_000 * scale))][49::50]
+    return kept, [ones(20_000) for _ in range(int(18_000 * scale))]
+
+
+def idle_threads(scale: float) -> object:
+    count = int(320 * scale)
+    turn, end = threading.Lock(), threading.Barrier(count)
+
+    def work(rng: random.Random) -> None:
+        with turn:
+            for _ in range(100):
+                ones(rng.randrange(64 * KIB))
+        end.wait()
+
+    threads = [threading.Thread(target=work, args=[random.Random(i)]) for i in range(count)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return threads
+
+
+def torch_sparse_rows(scale: float) -> object:
+    """A cache of keys, made for 4,096 tokens, that holds 32."""
+    import torch
+
+    cache = torch.empty(int(64 * scale), 4096, 1024)
+    cache[:, :32] = 1
+    return cache
+
+
+def sklearn_on_frames(scale: float) -> object:
+    pandas = importlib.import_module("pandas")
+    decomposition = importlib.import_module("sklearn.decomposition")
+    rng, rows = np.random.default_rng(0), int(500_000 * scale)
+    frame = pandas.DataFrame(rng.standard_normal((rows, 32)))
+    frame["key"] = [f"key {i}" for i in rng.integers(1000, size=rows)]
+    frame = frame.merge(frame.groupby("key").mean(), on="key").drop(columns="key")
+    return decomposition.PCA(8).fit_transform(frame.to_numpy())
+
+
 def seeded(scale: float, seed: int) -> object:
     """Phases, each with its own sizes, lifetimes and touches."""
     rng = random.Random(seed)
@@ -136,7 +181,13 @@ def habits(seeds: list[int]) -> dict[str, Callable[[float], object]]:
         tiny_arrays,
         growing_temporaries,
         resizes,
+        arrays_after_objects,
+        idle_threads,
     ]
+    if importlib.util.find_spec("torch"):
+        plain.append(torch_sparse_rows)
+    if importlib.util.find_spec("pandas") and importlib.util.find_spec("sklearn"):
+        plain.append(sklearn_on_frames)
     return {
         **{habit.__name__: habit for habit in plain},
         **{f"survivors_of_{size}_kib": partial(survivors, size=size * KIB) for size in (48, 300)},

@@ -35,7 +35,8 @@ def compare_habits(build, *arguments, **keywords):
 
 
 def test_awkward_and_seeded_habits_stay_near_glibc(build):
-    compare_habits(build, "s", "unwritten", "keeps", "tiny", "resizes", "--scale=0.15")
+    names = ("seed", "small", "sparse", "survivors", "unwritten", "keeps", "tiny", "resizes")
+    compare_habits(build, *names, "arrays", "idle", "--scale=0.15")
 
 
 def forbid_moving_pages():
