@@ -37,6 +37,7 @@ runtime_sources = files(
   'graph/code_cache.cc',
   'graph/graph.cc',
   'graph/graph_index.cc',
+  'graph/missing_ops.cc',
   'graph/normalize.cc',
   'graph/op_registry.cc',
   'graph/prepare.cc',

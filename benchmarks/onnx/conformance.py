@@ -74,6 +74,8 @@ def run(command: str, case: Case, scratch: Path) -> tuple[str, str]:
     )
     if done.returncode != 0:
         return "refused" if done.returncode == REFUSED else "failed", done.stderr.strip()
+    if any(node.op_type.startswith("Random") for node in graph.node):
+        return "unchecked", "its outputs are one draw of NumPy's generator"
     for index, value in enumerate(graph.output):
         if value.type.tensor_type.elem_type not in NPY_TYPES:
             return "unchecked", "NumPy does not have the type of an output"

@@ -9,6 +9,10 @@
 namespace aliquot::ops {
 namespace {
 
+using AllNumbers =
+    Types<float, double, int32_t, int64_t, int8_t, uint8_t, int16_t, uint16_t, uint32_t, uint64_t>;
+using AllAndBool = Types<float, double, int32_t, int64_t, int8_t, uint8_t, int16_t, uint16_t,
+                         uint32_t, uint64_t, bool>;
 using AllButFloat =
     Types<double, int32_t, int64_t, int8_t, uint8_t, int16_t, uint16_t, uint32_t, uint64_t>;
 
@@ -83,13 +87,13 @@ absl::StatusOr<ElementLoop> PowLoop(const PrepareContext& node) {
 
 absl::StatusOr<ElementLoop> ModLoop(const PrepareContext& node) {
   const bool truncated = node.attribute<int64_t>("fmod") != 0;
-  return LoopFor<2>(node, Numbers(), [=](auto a, auto b) { return Remainder(a, b, truncated); });
+  return LoopFor<2>(node, AllNumbers(), [=](auto a, auto b) { return Remainder(a, b, truncated); });
 }
 
 absl::StatusOr<ElementLoop> WhereLoop(const PrepareContext& node) {
   ALIQUOT_RETURN_IF_ERROR(CheckInputTypes(node, DType::kBool, 0, 1));
   ALIQUOT_RETURN_IF_ERROR(CheckInputTypes(node, node.input(1).dtype, 1));
-  return Dispatch(NumbersAndBool(), node.input(1).dtype, []<typename T>(T) {
+  return Dispatch(AllAndBool(), node.input(1).dtype, []<typename T>(T) {
     return LoopOf<bool, T, T>([](bool condition, T a, T b) { return condition ? a : b; });
   });
 }
@@ -129,11 +133,11 @@ void RegisterArithmetic() {
   RegisterElementwise<2>("PRelu", Numbers(), [](auto x, auto slope) {
     return x < 0 ? Wrapping<std::multiplies<>>()(x, slope) : x;
   });
-  RegisterElementwise<2>("Equal", NumbersAndBool(), std::equal_to<>());
-  RegisterElementwise<2>("Greater", Numbers(), std::greater<>());
-  RegisterElementwise<2>("GreaterOrEqual", Numbers(), std::greater_equal<>());
-  RegisterElementwise<2>("Less", Numbers(), std::less<>());
-  RegisterElementwise<2>("LessOrEqual", Numbers(), std::less_equal<>());
+  RegisterElementwise<2>("Equal", AllAndBool(), std::equal_to<>());
+  RegisterElementwise<2>("Greater", AllNumbers(), std::greater<>());
+  RegisterElementwise<2>("GreaterOrEqual", AllNumbers(), std::greater_equal<>());
+  RegisterElementwise<2>("Less", AllNumbers(), std::less<>());
+  RegisterElementwise<2>("LessOrEqual", AllNumbers(), std::less_equal<>());
   RegisterElementwise<2>("And", Bools(), std::logical_and<>());
   RegisterElementwise<2>("Or", Bools(), std::logical_or<>());
   RegisterElementwise<2>("Xor", Bools(), std::not_equal_to<>());

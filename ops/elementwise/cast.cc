@@ -5,6 +5,7 @@
 #include <Eigen/Core>
 
 #include "ops/elementwise/elementwise.h"
+#include "ops/quantized/codes.h"
 #include "ops/support/bands.h"
 #include "ops/support/cuts.h"
 
@@ -59,6 +60,12 @@ absl::StatusOr<Kernel> PrepareCastTo(PrepareContext& node, DType to) {
     node.SetOutput(0, to, node.input(0).shape);
     node.SetView(0, 0);
     return Kernel();
+  }
+  if (to == DType::kFloat32 && (IsHalf(from) || IsByte(from))) {
+    const auto widen = [from](const ElementRun& run) {
+      narrow::Widen({from, run.inputs[0]}, 0, 1, reinterpret_cast<float*>(run.output), run.count);
+    };
+    return PrepareElementwise(node, 1, {to, widen});
   }
   ALIQUOT_ASSIGN_OR_RETURN(const auto stages, WithType(from, []<typename T>(T) {
                              return std::pair<Converter, decltype(&Narrowing<double>)>(

@@ -2,6 +2,7 @@
 // the place of its If once the condition is known.
 #include <algorithm>
 
+#include "ops/passes/type_table.h"
 #include "runtime/compile/phases.h"
 #include "runtime/execute/body.h"
 #include "runtime/graph/normalize.h"
@@ -74,37 +75,54 @@ absl::Status MoveScannedAxes(Graph& graph, size_t index) {
   return absl::OkStatus();
 }
 
-absl::Status LowerBodiesOf(Graph& graph, size_t index, const ModelOptions& options) {
-  ALIQUOT_RETURN_IF_ERROR(CheckBodies(graph.nodes[index]));
-  for (auto& shared : graph.nodes[index].bodies) {
+// Takes the bodies out of the node. The constants that it captured are now theirs.
+std::vector<Graph> TakeBodiesWithConstants(const Graph& graph, Node& node) {
+  std::vector<Graph> bodies;
+  for (const auto& body : std::exchange(node.bodies, {})) bodies.push_back(*body);
+  const int64_t own = std::ssize(node.inputs) - node.attributes.Get<int64_t>("captured");
+  for (int64_t i = std::ssize(node.inputs) - 1; i >= own; --i) {
+    if (node.inputs[i] == kNoValue || !graph.values[node.inputs[i]].constant) continue;
+    for (Graph& body : bodies) {
+      const size_t input = body.inputs.size() - (node.inputs.size() - i);
+      internal::BindInput(body, input, graph.values[node.inputs[i]].constant);
+      body.inputs.erase(body.inputs.begin() + static_cast<ptrdiff_t>(input));
+    }
+    node.inputs.erase(node.inputs.begin() + i);
+  }
+  node.attributes.Set("captured", std::ssize(node.inputs) - own);
+  return bodies;
+}
+
+// A body is told its weights and the types of its inputs, on which the lowerings depend.
+absl::Status LowerBodiesOf(Graph& graph, size_t index, const TypeTable& types,
+                           const ModelOptions& options) {
+  Node& node = graph.nodes[index];
+  ALIQUOT_RETURN_IF_ERROR(CheckBodies(node));
+  for (auto& shared : node.bodies) {
     Graph body = *shared;
+    ALIQUOT_RETURN_IF_ERROR(internal::SortAndPrune(body));
+    shared = std::make_shared<const Graph>(std::move(body));
+  }
+  for (Graph& body : TakeBodiesWithConstants(graph, node)) {
+    for (size_t i = 0; i < body.inputs.size(); ++i) {
+      body.inputs[i].dtype = types.OfBodyInput(node, body, i).value_or(DType{});
+    }
     for (Value& value : body.values) {
       value.type.reset();
       if (value.constant) value.type = TensorType{value.constant.dtype(), value.constant.shape()};
     }
     ALIQUOT_RETURN_IF_ERROR(internal::RunPhase(Phase::kLower, body, options));
-    shared = std::make_shared<const Graph>(std::move(body));
+    node.bodies.push_back(std::make_shared<const Graph>(std::move(body)));
   }
-  return graph.nodes[index].op == "Scan" ? MoveScannedAxes(graph, index) : absl::OkStatus();
+  return node.op == "Scan" ? MoveScannedAxes(graph, index) : absl::OkStatus();
 }
 
 // Captured constants go into the bodies, to be folded and packed there. The weights then come out
 // again, so that the outermost graph holds them all, and those that bodies share are merged.
 absl::Status SimplifyBodiesOf(Graph& graph, Node& node, const ModelOptions& options) {
   constexpr size_t kLeastWeightBytes = 4096;
-  std::vector<Graph> bodies;
-  for (const auto& body : std::exchange(node.bodies, {})) bodies.push_back(*body);
+  std::vector<Graph> bodies = TakeBodiesWithConstants(graph, node);
   const int64_t own = std::ssize(node.inputs) - node.attributes.Get<int64_t>("captured");
-  for (int64_t i = std::ssize(node.inputs) - 1; i >= own; --i) {
-    const Tensor& constant = graph.values[node.inputs[i]].constant;
-    if (!constant) continue;
-    for (Graph& body : bodies) {
-      const size_t input = body.inputs.size() - (node.inputs.size() - i);
-      internal::BindInput(body, input, constant);
-      body.inputs.erase(body.inputs.begin() + static_cast<ptrdiff_t>(input));
-    }
-    node.inputs.erase(node.inputs.begin() + i);
-  }
   for (Graph& body : bodies) {
     ALIQUOT_RETURN_IF_ERROR(internal::Settle(body, options.threads));
     ALIQUOT_RETURN_IF_ERROR(internal::RunPhase(Phase::kSimplify, body, options));
@@ -159,9 +177,11 @@ absl::Status LowerBodies(Graph& graph, const ModelOptions& options) {
   if (NestsDeeperThan(graph, internal::kMaxNesting)) {
     return Invalid("bodies are nested past the limit of ", internal::kMaxNesting, " levels");
   }
+  if (std::ranges::none_of(graph.nodes, HasBodies)) return absl::OkStatus();
+  const TypeTable types(graph);
   for (size_t index = 0, count = graph.nodes.size(); index < count; ++index) {
     if (!HasBodies(graph.nodes[index])) continue;
-    const absl::Status status = LowerBodiesOf(graph, index, options);
+    const absl::Status status = LowerBodiesOf(graph, index, types, options);
     ALIQUOT_RETURN_IF_ERROR(internal::AtNode(status, graph.nodes[index]));
   }
   return absl::OkStatus();

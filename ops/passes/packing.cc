@@ -54,8 +54,12 @@ bool AllAre(const Attributes& attributes, std::string_view name, int64_t value) 
 
 void PackConv(Rewriter& at) {
   const int64_t b = BlockSize();
-  const std::optional<Shape> shape = WeightsShape(at, at.input(1), 4);
-  if (!shape || !HasPlainBias(at, at.node(), (*shape)[0])) return;
+  // Of any type: narrow weights are packed as they are, and widened in each step.
+  const Tensor given = at.constant(at.input(1));
+  const Shape* shape = &given.shape();
+  if (given.elements() == 0 || shape->rank() != 4 || !HasPlainBias(at, at.node(), (*shape)[0])) {
+    return;
+  }
   Attributes attributes = at.node().attributes;
   const int64_t groups = attributes.Get<int64_t>("group");
   const int64_t outputs = (*shape)[0], inputs = (*shape)[1], h = (*shape)[2], w = (*shape)[3];

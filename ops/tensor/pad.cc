@@ -14,16 +14,24 @@
 namespace aliquot::ops {
 namespace {
 
-enum class Mode : uint8_t { kConstant, kEdge, kReflect, kWrap };
+enum class Mode : uint8_t {
+  kConstant,
+  kEdge,
+  kReflect,
+  kWrap,
+  kSymmetric
+};  // The last is TensorFlow's.
 
 // The element that stands at `index` when `size` elements are continued in both directions.
 int64_t Continue(Mode mode, int64_t index, int64_t size) {
   if (index >= 0 && index < size) return index;
   if (mode == Mode::kConstant) return kOutside;
   if (mode == Mode::kEdge || size == 1) return std::clamp<int64_t>(index, 0, size - 1);
-  const int64_t period = mode == Mode::kWrap ? size : 2 * (size - 1);
+  const int64_t period = mode == Mode::kWrap      ? size
+                         : mode == Mode::kReflect ? 2 * (size - 1)
+                                                  : 2 * size;
   const int64_t phase = (index % period + period) % period;
-  return phase < size ? phase : period - phase;
+  return phase < size ? phase : period - phase - (mode == Mode::kSymmetric ? 1 : 0);
 }
 
 // A negative amount crops the axis, before the other end is padded.
@@ -51,8 +59,9 @@ absl::StatusOr<AxisMap> MapAxis(Mode mode, int axis, int64_t size, int64_t befor
 
 absl::StatusOr<Kernel> PreparePad(PrepareContext& node) {
   const TensorType& x = node.input(0);
-  ALIQUOT_ASSIGN_OR_RETURN(const Mode mode,
-                           Choice<Mode>(node, "mode", {"constant", "edge", "reflect", "wrap"}));
+  ALIQUOT_ASSIGN_OR_RETURN(
+      const Mode mode,
+      Choice<Mode>(node, "mode", {"constant", "edge", "reflect", "wrap", "symmetric"}));
   if (node.has_input(2) &&
       (node.input(2).dtype != x.dtype || node.input(2).shape.elements() != 1)) {
     return Invalid("the constant must be one ", x.dtype, ", not ", node.input(2));

@@ -3,9 +3,8 @@
 #include <algorithm>
 #include <set>
 
-#include <absl/strings/str_join.h>
-
 #include "runtime/graph/depth_first.h"
+#include "runtime/graph/missing_ops.h"
 #include "runtime/graph/prepare.h"
 
 namespace aliquot::internal {
@@ -176,7 +175,7 @@ absl::Status CheckNodes(const Graph& graph) {
       unknown.insert(node.op);
     }
   }
-  if (!unknown.empty()) return Unsupported("unsupported ops: ", absl::StrJoin(unknown, ", "));
+  ALIQUOT_RETURN_IF_ERROR(RefuseOps(unknown));
   return first_fault;
 }
 

@@ -6,6 +6,7 @@
 #include "aliquot/safety/kernel_check.h"
 #include "ops/dnn/onednn.h"
 #include "runtime/execute/model_state.h"
+#include "tests/ops/deployed_samples.h"
 #include "tests/ops/tensorflow/samples.h"
 #include "tests/safety/random_graph.h"
 #include "tests/test_util.h"
@@ -123,6 +124,7 @@ const std::vector<KernelSample>& AllSamples() {
   static const std::vector<KernelSample> all = [] {
     std::vector<KernelSample> samples = Samples();
     std::ranges::move(TrainingSamples(), std::back_inserter(samples));
+    std::ranges::move(DeployedSamples(), std::back_inserter(samples));
     AddRewrittenNodes(samples);
     return samples;
   }();
@@ -130,8 +132,8 @@ const std::vector<KernelSample>& AllSamples() {
 }
 
 // They declare the forwards of their family, but no input of theirs has the output's type.
-const std::set<std::string> kNumbersToBools = {"Greater", "GreaterOrEqual", "IsNaN", "Less",
-                                               "LessOrEqual"};
+const std::set<std::string> kNumbersToBools = {"Greater", "GreaterOrEqual", "IsInf",
+                                               "IsNaN",   "Less",           "LessOrEqual"};
 
 // A sample has no bodies. The tests of control flow and of bands take these through `check`.
 const std::set<std::string> kWithBodies = {"If", "Loop", "Scan", "_Pieces"};

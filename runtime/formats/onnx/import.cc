@@ -10,6 +10,7 @@
 #include "runtime/formats/onnx/proto_file.h"
 #include "runtime/formats/onnx/upgrade.h"
 #include "runtime/formats/wrong_file.h"
+#include "runtime/graph/missing_ops.h"
 #include "runtime/graph/normalize.h"
 
 namespace aliquot {
@@ -145,7 +146,8 @@ class Importer {
       graph_.inputs.push_back({Id(proto.name())});
       return absl::OkStatus();
     }
-    if (!proto.type().has_tensor_type()) return Unsupported("only dense tensors are supported");
+    if (!proto.type().has_tensor_type())
+      return Unsupported("only dense tensors are supported, not sequences, maps or optionals");
     const onnx::TypeProto::Tensor& type = proto.type().tensor_type();
     GraphInput input{.value = Id(proto.name())};
     ALIQUOT_ASSIGN_OR_RETURN(input.dtype, internal::DTypeFromOnnx(type.elem_type()));
@@ -170,6 +172,8 @@ class Importer {
         return Attribute(proto.f());
       case AttributeProto::STRING:
         return Attribute(proto.s());
+      case AttributeProto::STRINGS:  // Only lists of names, such as an RNN's activations.
+        return Attribute(absl::StrJoin(proto.strings(), ","));
       case AttributeProto::INTS:
         return Attribute(Ints(proto.ints().begin(), proto.ints().end()));
       case AttributeProto::FLOATS:
@@ -282,11 +286,11 @@ absl::Status WithMissingOps(const absl::Status& refusal, const onnx::GraphProto&
   std::set<std::string> missing;
   for (const onnx::NodeProto& node : graph.node()) {
     const std::string op = OpName(node);
-    if (op != "Constant" && op != "Upsample" && FindOp(op) == nullptr) missing.insert(op);
+    if (op != "Constant" && op != "Upsample" && internal::IsMissingOp(op)) missing.insert(op);
   }
-  std::string list;
-  for (const std::string& op : missing) list += (list.empty() ? "" : ", ") + op;
-  return list.empty() ? refusal : Unsupported("unsupported ops: ", list, "; ", refusal.message());
+  const absl::Status listed = internal::RefuseOps(missing);
+  if (listed.ok()) return refusal;
+  return Unsupported(listed.message(), "; ", refusal.message());
 }
 
 absl::Status CheckFeedsAreInputs(const Graph& graph, const std::vector<std::string>& feeds) {

@@ -68,6 +68,9 @@ class Upgrade {
       node_.attributes.Set("num_outputs", std::ssize(node_.outputs));
     }
     if (Is({"Upsample"}, 11) || Is({"Resize"}, 11)) UpgradeResize();
+    if (Is({"RoiAlign"}, 16) && !Has("coordinate_transformation_mode")) {
+      node_.attributes.Set("coordinate_transformation_mode", "output_half_pixel");
+    }
     if (Is({"Softmax", "LogSoftmax", "Hardmax"}, 13)) FlattenAroundSoftmax();
     if (node_.op == "Gemm" && opset_ >= 29 && Flag("transA") != 0) {
       node_.inputs[0] = graph_.AddNode("_SwapLastAxes", {node_.inputs[0]}, {}, Name("transA"));

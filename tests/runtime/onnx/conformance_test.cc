@@ -25,6 +25,10 @@ constexpr const char* kWrongCases[] = {
     // They divide by the fractional length that the scale gives, not by the output's own.
     "resize_downsample_scales_cubic_align_corners",
     "resize_downsample_scales_linear_align_corners",
+    // They store one draw of NumPy's generator.
+    "bernoulli_double_expanded",
+    "bernoulli_expanded",
+    "bernoulli_seed_expanded",
 };
 
 std::vector<std::string> ListCases(const std::string& folder) {

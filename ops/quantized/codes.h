@@ -1,0 +1,21 @@
+// What the ops on narrow numbers share.
+#pragma once
+
+#include "aliquot/scoped/tensor.h"
+#include "ops/quantized/simd_narrow.h"
+
+namespace aliquot::ops {
+
+constexpr bool IsHalf(DType dtype) { return dtype == DType::kFloat16 || dtype == DType::kBfloat16; }
+constexpr bool IsByte(DType dtype) { return dtype == DType::kInt8 || dtype == DType::kUint8; }
+
+inline narrow::Codes CodesOf(const Tensor& tensor) { return {tensor.dtype(), tensor.raw()}; }
+
+// An element of a scale or a zero point: the only one, if it has just one, and 0 if it is null.
+inline float ParameterAt(const Tensor& tensor, int64_t index = 0) {
+  float value = 0;
+  if (tensor) narrow::Widen(CodesOf(tensor) + (tensor.elements() > 1 ? index : 0), 0, 1, &value, 1);
+  return value;
+}
+
+}  // namespace aliquot::ops

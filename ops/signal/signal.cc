@@ -1,0 +1,86 @@
+// What speech models need beyond layers: STFT, and _Random, of which ONNX's Random ops are made.
+#include <complex>
+#include <random>
+#include <unsupported/Eigen/FFT>
+
+#include "ops/support/support.h"
+
+namespace aliquot::ops {
+namespace {
+
+absl::StatusOr<Kernel> PrepareStft(PrepareContext& node) {
+  const auto& [dtype, shape, layout] = node.input(0);
+  if (dtype != DType::kFloat32) return UnsupportedType(dtype);
+  ALIQUOT_RETURN_IF_ERROR(CheckInputTypes(node, dtype, 2, 3));
+  const int64_t parts = shape.rank() == 3 ? shape[2] : 1;
+  if (shape.rank() < 2 || shape.rank() > 3 || parts < 1 || parts > 2) {
+    return Invalid("the signal has the shape ", shape, ", not [batch, samples, 1 or 2]");
+  }
+  ALIQUOT_ASSIGN_OR_RETURN(const Ints steps, RequireInts(node, 1));
+  ALIQUOT_ASSIGN_OR_RETURN(const Ints lengths, RequireInts(node, 3));
+  const int64_t samples = shape[1];
+  const int64_t window = node.has_input(2) ? node.input(2).shape.elements() : -1;
+  const int64_t length = lengths.size() == 1 ? lengths[0] : window;
+  if (steps.size() != 1 || steps[0] < 1)
+    return Invalid("the frame step must be one positive number");
+  if (length < 1 || length > std::min<int64_t>(samples, INT32_MAX) ||
+      (window >= 0 && window != length)) {
+    return Invalid("the frame length must be that of the window, and from 1 to ", samples);
+  }
+  const int64_t step = steps[0];
+  const int64_t frames = (samples - length) / step + 1;
+  const int64_t bins = node.attribute<int64_t>("onesided") != 0 ? length / 2 + 1 : length;
+  node.SetOutput(0, dtype, {shape[0], frames, bins, 2});
+  using Complex = std::complex<float>;
+  node.SetScratchBytes(2 * length * sizeof(Complex));
+  return Kernel([=](KernelContext& context) -> absl::Status {
+    ALIQUOT_ASSIGN_OR_RETURN(Tensor * y, context.AllocateOutput(0));
+    const float* weights = context.input(2).data<float>();
+    auto* frame = reinterpret_cast<Complex*>(context.scratch().data());
+    Complex* spectrum = length > 1 ? frame + length : frame;
+    float* out = y->data<float>();
+    Eigen::FFT<float> fft;
+    for (int64_t index = 0; index < y->shape()[0] * frames; ++index) {
+      const float* x = context.input(0).data<float>() +
+                       (index / frames * samples + index % frames * step) * parts;
+      for (int64_t i = 0; i < length; ++i, x += parts) {
+        frame[i] = Complex(x[0], parts == 2 ? x[1] : 0) * (weights != nullptr ? weights[i] : 1.0f);
+      }
+      if (length > 1) fft.fwd(spectrum, frame, length);
+      out = std::copy_n(reinterpret_cast<const float*>(spectrum), 2 * bins, out);
+    }
+    return absl::OkStatus();
+  });
+}
+
+// A model has no state, so each step starts from the seed. The engine is ONNX Runtime's.
+absl::StatusOr<Kernel> PrepareRandom(PrepareContext& node) {
+  ALIQUOT_ASSIGN_OR_RETURN(const Ints dims, RequireInts(node, 0));
+  node.SetOutput(0, DType::kFloat32, Shape(dims.begin(), dims.end()));
+  const bool normal = node.attribute<int64_t>("normal") != 0;
+  const float a = node.attribute<float>("a");
+  const float b = node.attribute<float>("b");
+  const float seed = node.attribute<float>("seed");
+  if (!(std::abs(seed) < 0x1p62f)) return Invalid("the seed ", seed, " is too large");
+  return Kernel([=](KernelContext& context) -> absl::Status {
+    ALIQUOT_ASSIGN_OR_RETURN(Tensor * y, context.AllocateOutput(0));
+    std::minstd_rand0 engine(static_cast<uint32_t>(static_cast<int64_t>(seed)));
+    std::normal_distribution<float> bell;
+    std::uniform_real_distribution<float> flat;
+    for (float& value : y->values<float>())
+      value = a + (normal ? bell(engine) * b : flat(engine) * (b - a));
+    return absl::OkStatus();
+  });
+}
+
+}  // namespace
+
+void RegisterSignalOps() {
+  RegisterOp(
+      {.name = "STFT", .inputs = {2, 4}, .attributes = {{"onesided", 1}}, .prepare = PrepareStft});
+  RegisterOp({.name = "_Random",
+              .attributes = {{"normal", 0}, {"seed", 1.0f}, {"a", 0.0f}, {"b", 1.0f}},
+              .prepare = PrepareRandom});
+}
+
+}  // namespace aliquot::ops
