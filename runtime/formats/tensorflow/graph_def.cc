@@ -200,6 +200,15 @@ class AttributeReader {
     const def::AttrValue::List& list = value.list();
     if (!list.i().empty()) return Ints(list.i().begin(), list.i().end());
     if (!list.f().empty()) return Floats(list.f().begin(), list.f().end());
+    if (!list.type().empty()) {
+      Ints dtypes;
+      for (const int type : list.type()) {
+        ALIQUOT_ASSIGN_OR_RETURN(const DType dtype,
+                                 ReadType(static_cast<def::DataType>(type), newer_types_));
+        dtypes.push_back(static_cast<int64_t>(dtype));
+      }
+      return dtypes;
+    }
     if (list.shape().empty()) return Unsupported("this kind of value is not supported");
     Shapes shapes;
     for (const def::ShapeDef& shape : list.shape()) {

@@ -38,10 +38,13 @@ int64_t JoinExtents(int64_t a, int64_t b) {
 
 // Padding makes its depth too small only if it pads the channels, and then no group is made up.
 bool KeepsDepth(std::string_view op) {
-  constexpr std::string_view kOps[] = {
-      "AveragePool",    "BatchNormalization", "BiasAdd", "Cast",    "Clip",
-      "FusedBatchNorm", "Identity",           "LRN",     "MaxPool", "Pad",
-      "Resize"};
+  constexpr std::string_view kOps[] = {"AveragePool", "BatchNormalization",
+                                       "BiasAdd",     "Cast",
+                                       "Clip",        "FusedBatchNorm",
+                                       "Identity",    "LRN",
+                                       "MaxPool",     "Pad",
+                                       "Resize",      "tf.Pad",
+                                       "tf.Resize"};
   return std::ranges::find(kOps, op) != std::end(kOps);
 }
 

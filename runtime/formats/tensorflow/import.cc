@@ -50,6 +50,17 @@ class Signature {
     for (const auto word : absl::StrSplit(text, ' ', absl::SkipEmpty())) {
       const std::pair<std::string, std::string> parts = absl::StrSplit(word, '*');
       const auto& [type, counter] = parts;
+      if (counter == "list") {
+        const Ints& listed = def_.attributes.Get<Ints>(type);
+        if (listed.empty())
+          return Invalid("it needs the attribute '", type, "' with a list of types");
+        for (const int64_t number : listed) {
+          tensors.push_back(Text(type, "#", tensors.size()));
+          bound_[tensors.back()] = static_cast<DType>(number);
+        }
+        attributes_.push_back(type);
+        continue;
+      }
       const int64_t count = counter.empty() ? 1 : def_.attributes.Get<int64_t>(counter);
       if (count < 1 || std::cmp_greater(count, kMaxNodes)) {
         return Invalid("it needs the attribute '", counter, "', from 1 to ", kMaxNodes);
@@ -70,6 +81,7 @@ class Signature {
 
   absl::StatusOr<DType> OutputType(const std::string& word) const {
     if (const std::optional<DType> dtype = Find(word)) return *dtype;
+    if (word == "output_type") return DType::kInt64;
     if (word == "out_idx" || word == "out_type") return DType::kInt32;
     return Invalid("it needs the attribute '", word, "' with a type");
   }
@@ -394,7 +406,7 @@ class Importer {
     ALIQUOT_RETURN_IF_ERROR(CheckReservations(node));
     const std::string_view target = lowering.target.empty() ? lowering.op : lowering.target;
     signature.Consume(node.attributes, FindOp(target));
-    Source source = {graph_, twins_, std::move(node), dtypes_[outputs[0]]};
+    Source source = {graph_, twins_, parameters_, std::move(node), dtypes_[outputs[0]]};
     return lowering.lower(source, target);
   }
 
@@ -409,6 +421,7 @@ class Importer {
   absl::flat_hash_map<ValueId, DType> dtypes_;
   absl::flat_hash_map<ValueId, ValueId> gates_;  // What the readers of a constant wait for.
   Twins twins_;
+  Parameters parameters_;
   Graph graph_;
 };
 

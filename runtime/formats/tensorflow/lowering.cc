@@ -170,6 +170,57 @@ absl::Status Conv2D(Source& source, Target op) {
   return EmitWindowed(source, op, "dilations", "dilations");
 }
 
+const Shape* ParameterShape(const Source& source, ValueId value) {
+  const Tensor& constant = source.graph.values[value].constant;
+  if (constant) return constant.shape().rank() <= 4 ? &constant.shape() : nullptr;
+  const auto found = source.parameters.find(value);
+  return found != source.parameters.end() ? &found->second : nullptr;
+}
+
+absl::Status DepthwiseConv2D(Source& source, Target op) {
+  ValueId& filter = source.node.inputs[1];
+  const Shape* shape = ParameterShape(source, filter);
+  const bool known = shape != nullptr && shape->rank() == 4;
+  source.node.attributes.Set("group", known ? (*shape)[2] : 0);
+  if (!known) source.node.attributes.Set("_implied_groups", 1);
+  ALIQUOT_ASSIGN_OR_RETURN(filter, Reshaped(source, filter, {0, 0, 1, -1}));
+  return Conv2D(source, op);
+}
+
+absl::Status Conv2DBackpropInput(Source& source, Target op) {
+  Node& node = source.node;
+  if (node.attributes.Get<std::string>("padding") == "EXPLICIT") {
+    return Unsupported("EXPLICIT padding is not supported");
+  }
+  std::ranges::reverse(node.inputs);
+  node.attributes.Set("height_axis",
+                      node.attributes.Get<std::string>("data_format") == "NCHW" ? 2 : 1);
+  return Conv2D(source, op);
+}
+
+absl::Status Pad(Source& source, Target op) {
+  if (!HasTwins(source, 1)) return Emit(source, op);
+  source.node.attributes.Set("nchw", 1);
+  return EmitOnTwins(source, op);
+}
+
+absl::Status Resize(Source& source, Target op) {
+  Node& node = source.node;
+  const bool nearest = node.op == "ResizeNearestNeighbor";
+  node.attributes.Set("mode", nearest                       ? "nearest"
+                              : node.op == "ResizeBilinear" ? "linear"
+                                                            : "cubic");
+  if (!nearest && !HasTwins(source, 1))
+    node.inputs[0] = CastTo(source, node.inputs[0], source.dtype);
+  return EmitOnTwins(source, op);
+}
+
+absl::Status Blocks(Source& source, Target op) {
+  ALIQUOT_RETURN_IF_ERROR(Rename(source, "block_size", "blocksize"));
+  ALIQUOT_ASSIGN_OR_RETURN(const bool last, TakeChannelsLast(source));
+  return last ? EmitOnTwins(source, op) : Emit(source, op);
+}
+
 absl::Status BiasAdd(Source& source, Target op) {
   if (!HasTwins(source, 1) || source.node.attributes.Get<std::string>("data_format") == "NCHW") {
     return Emit(source, op);
@@ -203,9 +254,53 @@ absl::Status FusedBatchNorm(Source& source, Target op) {
 
 // ---- Coefficient-wise ----
 
+// An image stays in ONNX's order if the other operands are such images too, or parameters.
 absl::Status Each(Source& source, Target op) {
-  const size_t count = source.node.inputs.size();
-  return HasTwins(source, count) ? EmitOnTwins(source, op, count) : Emit(source, op);
+  Node& node = source.node;
+  size_t images = 0;
+  size_t parameters = 0;
+  Shape largest;
+  for (const ValueId input : node.inputs) {
+    const Shape* shape = ParameterShape(source, input);
+    images += shape == nullptr && source.twins.contains(input) ? 1 : 0;
+    parameters += shape != nullptr ? 1 : 0;
+    if (shape != nullptr && shape->elements() >= largest.elements()) largest = *shape;
+  }
+  if (parameters == node.inputs.size()) source.parameters[node.outputs[0]] = largest;
+  if (images == 0 || images + parameters < node.inputs.size() || !HasTwins(source, 0)) {
+    return Emit(source, op);
+  }
+  for (ValueId& input : node.inputs) {
+    if (ParameterShape(source, input) == nullptr) continue;
+    ALIQUOT_ASSIGN_OR_RETURN(const ValueId four_axes, AddInts(source, {1, 1, 1, 1}));
+    input = Aux(source, "Expand", {input, four_axes});
+  }
+  return EmitOnTwins(source, op, node.inputs.size());
+}
+
+absl::Status IdentityN(Source& source, Target op) {
+  const Node all = std::move(source.node);
+  for (size_t i = 0; i < all.inputs.size(); ++i) {
+    source.node = {all.op,
+                   {all.inputs[i]},
+                   {all.outputs[i]},
+                   all.attributes,
+                   source.graph.values[all.outputs[i]].name,
+                   all.after};
+    ALIQUOT_RETURN_IF_ERROR(Each(source, op));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Compare(Source& source, Target op) {
+  ALIQUOT_ASSIGN_OR_RETURN(const int64_t strict,
+                           Take<int64_t>(source, "incompatible_shape_error", 1));
+  return strict != 0 ? Emit(source, op) : Unsupported("incompatible_shape_error must be true");
+}
+
+absl::Status FloorDiv(Source& source, Target op) {
+  source.node.attributes.Set("real", NameOf(source.dtype).find("float") != Target::npos ? 1 : 0);
+  return Emit(source, op);
 }
 
 absl::Status Leaky(Source& source, Target op) {
@@ -227,7 +322,8 @@ absl::Status Cast(Source& source, Target op) {
   ALIQUOT_ASSIGN_OR_RETURN(const int64_t truncate, Take<int64_t>(source, "Truncate", 0));
   if (truncate != 0) return Unsupported("Truncate is not supported");
   source.node.attributes.Set("to", static_cast<int64_t>(source.dtype));
-  return Emit(source, op);
+  return ParameterShape(source, source.node.inputs[0]) != nullptr ? Each(source, op)
+                                                                  : Emit(source, op);
 }
 
 // ---- Shapes ----
@@ -243,13 +339,26 @@ absl::Status ShapeOf(Source& source, Target op) {
   return Cast(source, "Cast");
 }
 
+absl::Status Rank(Source& source, Target /*op*/) {
+  source.node.inputs = {Aux(source, "Shape", source.node.inputs)};
+  return ShapeOf(source, "Size");
+}
+
+absl::Status GatherNd(Source& source, Target op) {
+  ALIQUOT_ASSIGN_OR_RETURN(const auto policy, Take<std::string>(source, "bad_indices_policy", ""));
+  if (policy == "IGNORE") return Unsupported("bad indices cannot be ignored");
+  source.node.inputs[1] = CastTo(source, source.node.inputs[1], DType::kInt64);
+  return Emit(source, op);
+}
+
 absl::Status Fill(Source& source, Target op) {
   std::ranges::reverse(source.node.inputs);
   ALIQUOT_RETURN_IF_ERROR(MakeIndexVector(source, source.node.inputs[1]));
   return Emit(source, op);
 }
 
-absl::Status ExpandDims(Source& source, Target op) {
+// For an op whose second input lists axes or sizes.
+absl::Status WithList(Source& source, Target op) {
   ALIQUOT_RETURN_IF_ERROR(MakeIndexVector(source, source.node.inputs[1]));
   return Emit(source, op);
 }
@@ -300,6 +409,14 @@ absl::Status Reduce(Source& source, Target op) {
   return Emit(source, op);
 }
 
+absl::Status ArgExtreme(Source& source, Target op) {
+  ALIQUOT_ASSIGN_OR_RETURN(const int64_t axis, TakeAxis(source, 1));
+  source.node.attributes.Erase("axis");
+  source.node.inputs = {
+      Aux(source, std::string(op), source.node.inputs, {{"axis", axis}, {"keepdims", 0}})};
+  return Cast(source, "Cast");
+}
+
 absl::Status MatMul(Source& source, Target op) {
   // These two only mark a product as part of a gradient.
   source.node.attributes.Erase("grad_a");
@@ -316,27 +433,51 @@ constexpr Lowering kLowerings[] = {
     {"AddN", "T*N", "T", Emit},
     {"AddV2", "T T", "T", Each, "Add"},
     {"AdjustHue", "T float32", "T", Emit},
+    {"All", "bool Tidx", "bool", Reduce, "ReduceMin"},
+    {"Any", "bool Tidx", "bool", Reduce, "ReduceMax"},
+    {"ArgMax", "T Tidx", "output_type", ArgExtreme},
+    {"ArgMin", "T Tidx", "output_type", ArgExtreme},
+    {"Atan", "T", "T", Each},
     {"AvgPool", "T", "T", Pool, "AveragePool"},
     {"AvgPoolGrad", "int32 T", "T", Emit},
+    {"BatchMatMul", "T T", "T", Emit, "tf.BatchMatMul"},
+    {"BatchMatMulV2", "T T", "T", Emit, "tf.BatchMatMul"},
+    {"BatchMatMulV3", "Ta Tb", "Tout", Emit, "tf.BatchMatMul"},
     {"BatchNormWithGlobalNormalization", "T T T T T", "T", Emit},
     {"BatchNormWithGlobalNormalizationGrad", "T T T T T", "T T T T T", Emit},
+    {"BatchToSpaceND", "T Tblock_shape Tcrops", "T", Emit, "tf.BatchToSpace"},
     {"BiasAdd", "T T", "T", BiasAdd},
     {"BiasAddGrad", "T", "T", Emit},
+    {"BroadcastTo", "T Tidx", "T", WithList, "Expand"},
     {"Cast", "SrcT", "DstT", Cast},
+    {"Ceil", "T", "T", Each},
     {"Cholesky", "T", "T", Emit},
+    {"ClipByValue", "T T T", "T", Emit, "tf.ClipByValue"},
     {"CollectiveReduce", "T", "T", Emit},
     {"ConcatV2", "T*N Tidx", "T", Concat, "Concat"},
     {"Conv2D", "T T", "T", Conv2D, "Conv"},
+    {"Conv2DBackpropInput", "int32 T T", "T", Conv2DBackpropInput, "tf.ConvTranspose"},
+    {"Cos", "T", "T", Each},
+    {"Cumsum", "T Tidx", "T", Emit, "CumSum"},
+    {"DepthToSpace", "T", "T", Blocks},
+    {"DepthwiseConv2dNative", "T T", "T", DepthwiseConv2D, "Conv"},
     {"DepthwiseConv2dNativeBackpropFilter", "T int32 T", "T", Emit},
     {"DepthwiseConv2dNativeBackpropInput", "int32 T T", "T", Emit},
     {"Div", "T T", "T", Each},
+    {"DivNoNan", "T T", "T", Each, "tf.DivNoNan"},
+    {"Einsum", "T*N", "T", Emit},
     {"Elu", "T", "T", Each},
     {"EluGrad", "T T", "T", Each},
+    {"Equal", "T T", "bool", Compare},
     {"Erf", "T", "T", Each},
+    {"Erfc", "T", "T", Each, "tf.Erfc"},
     {"Exp", "T", "T", Each},
-    {"ExpandDims", "T Tdim", "T", ExpandDims, "Unsqueeze"},
+    {"ExpandDims", "T Tdim", "T", WithList, "Unsqueeze"},
+    {"Expm1", "T", "T", Each, "tf.Expm1"},
     {"Fill", "index_type T", "T", Fill, "Expand"},
     {"Floor", "T", "T", Each},
+    {"FloorDiv", "T T", "T", FloorDiv, "tf.FloorDiv"},
+    {"FloorMod", "T T", "T", Emit, "Mod"},
     {"FractionalAvgPool", "T", "T int64 int64", Emit},
     {"FractionalAvgPoolGrad", "int64 T int64 int64", "T", Emit},
     {"FusedBatchNorm", "T T T T T", "T T T T T", FusedBatchNorm},
@@ -345,13 +486,24 @@ constexpr Lowering kLowerings[] = {
     {"FusedBatchNormGradV3", "T T float32 U U U", "T U U U U", Emit, "FusedBatchNormGrad"},
     {"FusedBatchNormV2", "T U U U U", "T U U U U", FusedBatchNorm, "FusedBatchNorm"},
     {"FusedBatchNormV3", "T U U U U", "T U U U U U", FusedBatchNorm, "FusedBatchNorm"},
+    {"Gather", "Tparams Tindices", "Tparams", Emit, "tf.Gather"},
+    {"GatherNd", "Tparams Tindices", "Tparams", GatherNd, "GatherND"},
+    {"GatherV2", "Tparams Tindices Taxis", "Tparams", Emit, "tf.Gather"},
     {"Greater", "T T", "bool", Emit},
+    {"GreaterEqual", "T T", "bool", Emit, "GreaterOrEqual"},
     {"Identity", "T", "T", Each},
+    {"IdentityN", "T*list", "T*list", IdentityN, "Identity"},
+    {"IsNan", "T", "bool", Emit, "IsNaN"},
     {"LeakyRelu", "T", "T", Leaky},
     {"LeakyReluGrad", "T T", "T", Leaky},
     {"Less", "T T", "bool", Emit},
+    {"LessEqual", "T T", "bool", Emit, "LessOrEqual"},
     {"Log", "T", "T", Each},
+    {"Log1p", "T", "T", Each, "tf.Log1p"},
     {"LogSoftmax", "T", "T", Emit},
+    {"LogicalAnd", "bool bool", "bool", Emit, "And"},
+    {"LogicalNot", "bool", "bool", Emit, "Not"},
+    {"LogicalOr", "bool bool", "bool", Emit, "Or"},
     {"MatMul", "T T", "T", MatMul, "Gemm"},
     {"MatrixDeterminant", "T", "T", Emit},
     {"MatrixInverse", "T", "T", Emit},
@@ -363,13 +515,24 @@ constexpr Lowering kLowerings[] = {
     {"MaxPoolGrad", "T T T", "T", Emit},
     {"Maximum", "T T", "T", Each, "Max"},
     {"Mean", "T Tidx", "T", Reduce, "ReduceMean"},
+    {"Min", "T Tidx", "T", Reduce, "ReduceMin"},
     {"Minimum", "T T", "T", Each, "Min"},
+    {"MirrorPad", "T Tpaddings", "T", Pad, "tf.Pad"},
     {"Mul", "T T", "T", Each},
     {"Neg", "T", "T", Each},
     {"NoOp", "", "float32", Emit},
+    {"NotEqual", "T T", "bool", Compare, "tf.NotEqual"},
+    {"OneHot", "TI int32 T T", "T", Emit, "tf.OneHot"},
+    {"OnesLike", "T", "T", Each, "tf.OnesLike"},
+    {"Pack", "T*N", "T", Emit, "tf.Pack"},
+    {"Pad", "T Tpaddings", "T", Pad, "tf.Pad"},
+    {"PadV2", "T Tpaddings T", "T", Pad, "tf.Pad"},
     {"PlaceholderWithDefault", "dtype", "dtype", Default, "Identity"},
     {"Pow", "T T", "T", Each},
+    {"Prod", "T Tidx", "T", Reduce, "ReduceProd"},
     {"Qr", "T", "T T", Emit},
+    {"Range", "Tidx Tidx Tidx", "Tidx", Emit},
+    {"Rank", "T", "int32", Rank},
     {"RealDiv", "T T", "T", Each, "Div"},
     {"Reciprocal", "T", "T", Each},
     {"Relu", "T", "T", Each},
@@ -377,6 +540,11 @@ constexpr Lowering kLowerings[] = {
     {"Relu6Grad", "T T", "T", Each},
     {"ReluGrad", "T T", "T", Each},
     {"Reshape", "T Tshape", "T", Reshape},
+    {"ResizeBicubic", "T int32", "float32", Resize, "tf.Resize"},
+    {"ResizeBilinear", "T int32", "float32", Resize, "tf.Resize"},
+    {"ResizeNearestNeighbor", "T int32", "T", Resize, "tf.Resize"},
+    {"ReverseV2", "T Tidx", "T", Emit, "tf.Reverse"},
+    {"Round", "T", "T", Each},
     {"Rsqrt", "T", "T", Each},
     {"Select", "bool T T", "T", Emit},
     {"SelectV2", "bool T T", "T", Emit, "Where"},
@@ -387,12 +555,18 @@ constexpr Lowering kLowerings[] = {
     {"Sigmoid", "T", "T", Each},
     {"SigmoidGrad", "T T", "T", Each},
     {"Sign", "T", "T", Each},
+    {"Sin", "T", "T", Each},
+    {"Size", "T", "out_type", ShapeOf},
+    {"Slice", "T Index Index", "T", Emit, "tf.Slice"},
+    {"Snapshot", "T", "T", Each, "Identity"},
     {"Softmax", "T", "T", Emit},
     {"SoftmaxCrossEntropyWithLogits", "T T", "T T", Emit},
     {"Softplus", "T", "T", Each},
     {"SoftplusGrad", "T T", "T", Each},
     {"Softsign", "T", "T", Each},
     {"SoftsignGrad", "T T", "T", Each},
+    {"SpaceToBatchND", "T Tblock_shape Tpaddings", "T", Emit, "tf.SpaceToBatch"},
+    {"SpaceToDepth", "T", "T", Blocks},
     {"SparseSoftmaxCrossEntropyWithLogits", "T Tlabels", "T T", Emit},
     {"Split", "int32 T", "T*num_split", Split},
     {"SplitV", "T Tlen int32", "T*num_split", Split, "Split"},
@@ -401,13 +575,18 @@ constexpr Lowering kLowerings[] = {
     {"SquaredDifference", "T T", "T", Each},
     {"Squeeze", "T", "T", Squeeze},
     {"StopGradient", "T", "T", Each, "Identity"},
+    {"StridedSlice", "T Index Index Index", "T", Emit, "tf.StridedSlice"},
     {"Sub", "T T", "T", Each},
     {"Sum", "T Tidx", "T", Reduce, "ReduceSum"},
     {"Svd", "T", "T T T", Emit},
+    {"Tan", "T", "T", Each},
     {"Tanh", "T", "T", Each},
     {"TanhGrad", "T T", "T", Each},
+    {"Tile", "T Tmultiples", "T", WithList},
+    {"TopKV2", "T Tk", "T int32", Emit, "tf.TopK"},
     {"Transpose", "T Tperm", "T", Transpose},
     {"Unique", "T", "T out_idx", Emit, "UniqueInOrder"},
+    {"Unpack", "T", "T*num", Emit, "tf.Unpack"},
     {"ZerosLike", "T", "T", Emit},
     {"_ScopedAllocator", "", "T", Emit},
     {"_ScopedAllocatorConcat", "T T*N", "T", Emit},

@@ -15,10 +15,15 @@ namespace aliquot::internal {
 // they can, so a convolutional network is transposed only where it begins and ends.
 using Twins = absl::flat_hash_map<ValueId, ValueId>;
 
+// Values that are computed from constants alone and have at most four axes, as a layer's parameters
+// are. Each has the shape of the largest of those constants.
+using Parameters = absl::flat_hash_map<ValueId, Shape>;
+
 // One TensorFlow node, with its edges resolved and its types checked, on its way into the graph.
 struct Source {
   Graph& graph;
   Twins& twins;
+  Parameters& parameters;
   Node node;
   DType dtype;  // Of its first output.
 };
@@ -26,7 +31,7 @@ struct Source {
 struct Lowering {
   std::string_view op;
   // The types of the inputs and the outputs, a word each: a type, or the attribute that holds it.
-  // "T*N" stands for as many of T as the attribute N says.
+  // "T*N" stands for as many of T as the attribute N says, and "T*list" for those that T lists.
   std::string_view inputs;
   std::string_view outputs;
   absl::Status (*lower)(Source&, std::string_view target);
