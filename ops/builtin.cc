@@ -223,7 +223,10 @@ void RegisterPasses() {
 
       {"cut", kCut, 0, cut::ChooseCuts},
   };
-  for (const Pass& pass : passes) RegisterPass(pass);
+  for (Pass pass : passes) {
+    pass.holds_for_other_sizes = true;  // A graph that is cut is never resized.
+    RegisterPass(std::move(pass));
+  }
   internal::RegisterPackingCondition(dnn::DescribePacking);
 }
 

@@ -54,9 +54,21 @@ absl::StatusOr<CheckReport> CheckProgram(const Program& program, const ModelOpti
 
 absl::StatusOr<CheckReport> CheckSharing(const Model& model, const Feeds& feeds) {
   internal::ModelState& state = internal::ModelState::Of(model);
-  ALIQUOT_ASSIGN_OR_RETURN(const std::vector<const Tensor*> matched, state.MatchFeeds(feeds));
-  ALIQUOT_ASSIGN_OR_RETURN(const auto program, state.ProgramFor(feeds));
-  return internal::CheckProgram(*program, state.options, matched);
+  CheckReport all;
+  const auto check_stage = [&](const internal::Program& program,
+                               std::span<const Tensor* const> operands) -> absl::Status {
+    ALIQUOT_ASSIGN_OR_RETURN(CheckReport stage,
+                             internal::CheckProgram(program, state.options, operands));
+    all.nodes += stage.nodes;
+    all.reads_proved += stage.reads_proved;
+    all.unplanned_nodes += stage.unplanned_nodes;
+    all.tensors_compared += stage.tensors_compared;
+    all.findings = std::move(stage.findings);
+    return all.findings.empty() ? absl::OkStatus() : absl::CancelledError();
+  };
+  const absl::Status status = state.VisitPrograms(feeds, check_stage);
+  if (all.findings.empty() && !status.ok()) return status;
+  return all;
 }
 
 }  // namespace aliquot

@@ -26,6 +26,7 @@ gtests = {
     'runtime/hazards_test.cc',
     'runtime/model_test.cc',
     'runtime/weights_test.cc',
+    'runtime/shapes_test.cc',
   )],
   'onnx': [runtime_dep, files(
     'runtime/onnx/conformance_test.cc',

@@ -11,8 +11,6 @@
 namespace aliquot::internal {
 namespace {
 
-constexpr PlanOptions kPlanOptions{.work_budget = kQuickPlanBudget};
-
 absl::StatusOr<std::vector<Instruction>> MakeInstructions(const Graph& graph, int threads) {
   std::vector<Instruction> instructions;
   instructions.reserve(graph.nodes.size());
@@ -71,7 +69,11 @@ struct ArenaPlan {
   int64_t bytes = 0;
 };
 
-absl::StatusOr<ArenaPlan> PlanGroups(const Sharing& sharing) {
+// A tensor that grows step by step is then placed again only each time that it gains a quarter.
+int64_t WithSpareRoom(int64_t bytes) { return bytes + bytes / 4; }
+
+absl::StatusOr<ArenaPlan> PlanGroups(const Sharing& sharing, size_t free_bytes = 0,
+                                     bool spare_room = false) {
   std::vector<PlanBuffer> buffers;
   std::vector<std::pair<const CellGroup*, size_t>> first_buffers;
   for (const CellGroup& group : sharing.cells.groups()) {
@@ -80,15 +82,26 @@ absl::StatusOr<ArenaPlan> PlanGroups(const Sharing& sharing) {
     first_buffers.emplace_back(&group, buffers.size());
     for (const Cell* cell : group.cells) {
       const int64_t offset = cell->begin() - group.begin;
-      buffers.push_back({.lower = cell->born,
-                         .upper = cell->dies + 1,
-                         .size = cell->bytes(),
-                         .alignment = offset == 0 ? static_cast<int64_t>(kAlignment) : 1,
-                         .group = id,
-                         .group_offset = offset});
+      buffers.push_back(
+          {.lower = cell->born,
+           .upper = cell->dies + 1,
+           .size = spare_room && id < 0 ? WithSpareRoom(cell->bytes()) : cell->bytes(),
+           .alignment = offset == 0 ? static_cast<int64_t>(kAlignment) : 1,
+           .group = id,
+           .group_offset = offset});
     }
   }
-  ALIQUOT_ASSIGN_OR_RETURN(const Plan plan, PlanArena(buffers, kPlanOptions));
+  // The first plan is most often within a quarter of the peak. A capacity that is nearer to it
+  // might not be met, and would only keep the planner from its best.
+  PlanOptions options{.work_budget = kQuickPlanBudget};
+  const int64_t peak = Peak(sharing.live_bytes);
+  // Where shapes change, the search may take about as long as one pass over the arena.
+  if (free_bytes > 0) options.work_budget = std::min(options.work_budget, peak / 8);
+  if (free_bytes > 0 &&
+      std::cmp_less_equal(WithSpareRoom(spare_room ? WithSpareRoom(peak) : peak), free_bytes)) {
+    options.capacity = static_cast<int64_t>(free_bytes);
+  }
+  ALIQUOT_ASSIGN_OR_RETURN(const Plan plan, PlanArena(buffers, options));
   ArenaPlan arena{.bytes = plan.height};
   for (const auto& [group, first] : first_buffers) {
     arena.offsets[group] = plan.offsets[first] - buffers[first].group_offset;
@@ -202,7 +215,8 @@ absl::Status ArenaPastLimit(const Program& program, const Sharing& sharing, size
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Program>> Compile(Graph source, const ModelOptions& options) {
+absl::StatusOr<std::unique_ptr<Program>> Compile(Graph source, const ModelOptions& options,
+                                                 size_t free_bytes) {
   const BodyOptions bodies(options);
   auto program = std::make_unique<Program>();
   const Graph& graph = program->graph = std::move(source);
@@ -219,7 +233,7 @@ absl::StatusOr<std::unique_ptr<Program>> Compile(Graph source, const ModelOption
       DecideSharing(graph, ordered, program->outputs, options.alias, options.forward);
   ArenaPlan arena;
   if (options.plan) {
-    ALIQUOT_ASSIGN_OR_RETURN(arena, PlanGroups(sharing));
+    ALIQUOT_ASSIGN_OR_RETURN(arena, PlanGroups(sharing, free_bytes));
   }
   program->arena_bytes = arena.bytes;
   if (options.memory_limit && program->arena_bytes > *options.memory_limit) {
@@ -228,6 +242,44 @@ absl::StatusOr<std::unique_ptr<Program>> Compile(Graph source, const ModelOption
   MakeRegions(sharing, arena, *program);
   AssignSlots(*program);
   return program;
+}
+
+absl::StatusOr<std::vector<size_t>> PlaceAgain(Program& program, const ModelOptions& options,
+                                               const Allowance& allowance, bool spare_room) {
+  std::vector<Instruction*> ordered;
+  ordered.reserve(program.instructions.size());
+  for (Instruction& instruction : program.instructions) {
+    ordered.push_back(&instruction);
+    instruction.scratch_home = {};
+    for (Result& result : instruction.outputs) result.home = {};
+    for (Operand& input : instruction.inputs) {
+      input.copied = Reason::kNone;
+      input.copy_home = {};
+    }
+  }
+  const Sharing sharing =
+      DecideSharing(program.graph, ordered, program.outputs, options.alias, options.forward);
+  const auto too_large = [] { return absl::ResourceExhaustedError("it is too large uncut"); };
+  const int64_t peak = Peak(sharing.live_bytes);
+  if (std::cmp_greater(peak, allowance.uncut_bytes)) return too_large();
+  spare_room &= std::cmp_less_equal(WithSpareRoom(WithSpareRoom(peak)), allowance.free_bytes);
+  ArenaPlan arena;
+  if (options.plan) {
+    ALIQUOT_ASSIGN_OR_RETURN(arena, PlanGroups(sharing, allowance.free_bytes, spare_room));
+  }
+  if (options.memory_limit && std::cmp_greater(arena.bytes, *options.memory_limit)) {
+    return too_large();
+  }
+  program.arena_bytes = arena.bytes;
+  program.regions.clear();
+  MakeRegions(sharing, arena, program);
+  std::vector<size_t> rooms;
+  rooms.reserve(program.regions.size());
+  for (const Region& region : program.regions) {
+    const auto bytes = static_cast<int64_t>(region.bytes);
+    rooms.push_back(spare_room && !region.scope ? WithSpareRoom(bytes) : bytes);
+  }
+  return rooms;
 }
 
 absl::StatusOr<MemoryProfile> ProfileMemory(const Graph& graph, int threads, bool plan) {

@@ -11,8 +11,21 @@
 namespace aliquot::internal {
 
 // Orders the nodes, decides what they share and plans the arena. Fails with kResourceExhausted if
-// the arena is past the memory limit.
-absl::StatusOr<std::unique_ptr<Program>> Compile(Graph graph, const ModelOptions& options);
+// the arena is past the memory limit. The search ends at the first plan within `free_bytes`.
+absl::StatusOr<std::unique_ptr<Program>> Compile(Graph graph, const ModelOptions& options,
+                                                 size_t free_bytes = 0);
+
+// How large an arena may be, for a quicker plan.
+struct Allowance {
+  size_t uncut_bytes = 0;  // Up to here, nothing is cut.
+  size_t free_bytes = 0;   // Up to here, no better offsets are sought.
+};
+
+// Decides the sharing and the offsets of a program whose instructions have changed, in the order
+// that it has. With `spare_room`, lone tensors get room to grow if the allowance has it. Gives the
+// room of each region, or fails with kResourceExhausted if the program would have to be cut.
+absl::StatusOr<std::vector<size_t>> PlaceAgain(Program& program, const ModelOptions& options,
+                                               const Allowance& allowance, bool spare_room);
 
 // What a graph would need with all sharing on: how a pass judges a rewrite.
 struct MemoryProfile {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/compile/journal.h"
 #include "runtime/execute/step.h"
 #include "runtime/graph/prepare.h"
 
@@ -12,8 +13,8 @@ constexpr size_t kLeastSpentBytes = size_t{8} << 20;
 
 class Inference {
  public:
-  Inference(Graph& graph, int threads)
-      : graph_(graph), threads_(threads), readers_(graph.values.size()) {
+  Inference(Graph& graph, int threads, Journal* journal)
+      : graph_(graph), threads_(threads), journal_(journal), readers_(graph.values.size()) {
     for (const Node& node : graph.nodes) {
       for (const ValueId value : node.inputs) {
         if (value != kNoValue) ++readers_[value];
@@ -32,7 +33,11 @@ class Inference {
 
     ALIQUOT_ASSIGN_OR_RETURN(PreparedNode prepared, PreparedNode::Make(graph_, node, threads_));
     if (prepared.deferred) return absl::OkStatus();
-    if (foldable && IsWorthFolding(prepared)) return Fold(node, prepared);
+    const bool folds = foldable && (!is_plan_ || IsSmallEnoughForPlan(prepared));
+    if (journal_ != nullptr && (folds || GivesNewType(node, prepared))) {
+      journal_->Record(graph_, node, folds);
+    }
+    if (folds) return Fold(node, prepared);
     for (size_t i = 0; i < node.outputs.size(); ++i) {
       PreparedOutput& output = prepared.outputs[i];
       if (node.outputs[i] == kNoValue || output.bounded) continue;
@@ -49,10 +54,14 @@ class Inference {
            !FindOp(node.op)->has_side_effects;
   }
 
-  bool IsWorthFolding(const PreparedNode& prepared) const {
-    return !is_plan_ || std::ranges::all_of(prepared.outputs, [](const PreparedOutput& output) {
-      return !output.type || output.view_of >= 0 || output.type->bytes() <= kMaxBytesFoldedForPlan;
-    });
+  bool GivesNewType(const Node& node, const PreparedNode& prepared) const {
+    for (size_t i = 0; i < node.outputs.size(); ++i) {
+      const ValueId value = node.outputs[i];
+      if (value != kNoValue && !graph_.values[value].type && !prepared.outputs[i].bounded) {
+        return true;
+      }
+    }
+    return false;
   }
 
   bool IsSpent(ValueId value) const {
@@ -96,6 +105,7 @@ class Inference {
 
   Graph& graph_;
   const int threads_;
+  Journal* const journal_;
   std::vector<int> readers_;
   bool is_plan_ = false;
   int64_t growth_ = 0;
@@ -103,8 +113,14 @@ class Inference {
 
 }  // namespace
 
-absl::Status InferAndFold(Graph& graph, int threads) {
-  Inference inference(graph, threads);
+bool IsSmallEnoughForPlan(const PreparedNode& prepared) {
+  return std::ranges::all_of(prepared.outputs, [](const PreparedOutput& output) {
+    return !output.type || output.view_of >= 0 || output.type->bytes() <= kMaxBytesFoldedForPlan;
+  });
+}
+
+absl::Status InferAndFold(Graph& graph, int threads, Journal* journal) {
+  Inference inference(graph, threads, journal);
   for (Node& node : graph.nodes) ALIQUOT_RETURN_IF_ERROR(inference.Visit(node));
   return absl::OkStatus();
 }

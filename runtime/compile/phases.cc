@@ -1,10 +1,12 @@
 #include "runtime/compile/phases.h"
 
 #include <algorithm>
+#include <array>
 #include <mutex>
 #include <tuple>
 
 #include "runtime/compile/infer.h"
+#include "runtime/compile/journal.h"
 #include "runtime/graph/normalize.h"
 #include "runtime/graph/prepare.h"
 
@@ -48,8 +50,12 @@ absl::Status Settle(Graph& graph, int threads) {
   ALIQUOT_RETURN_IF_ERROR(SortAndPrune(graph));
   AddDefaultAttributes(graph);
   ALIQUOT_RETURN_IF_ERROR(CheckNodes(graph));
-  ALIQUOT_RETURN_IF_ERROR(InferAndFold(graph, threads));
-  return SortAndPrune(graph);
+  Journal* const journal = Journal::Of(graph);
+  if (journal != nullptr) journal->BeforeFolding(graph);
+  ALIQUOT_RETURN_IF_ERROR(InferAndFold(graph, threads, journal));
+  ALIQUOT_RETURN_IF_ERROR(SortAndPrune(graph));
+  if (journal != nullptr) journal->AfterFolding(graph);
+  return absl::OkStatus();
 }
 
 absl::Status RunPhase(Phase phase, Graph& graph, const ModelOptions& options) {
@@ -64,6 +70,13 @@ absl::Status RunPhase(Phase phase, Graph& graph, const ModelOptions& options) {
     if (!lowering) ALIQUOT_RETURN_IF_ERROR(Settle(graph, options.threads));
   }
   return lowering ? Settle(graph, options.threads) : absl::OkStatus();
+}
+
+bool PassesHoldForOtherSizes() {
+  return std::ranges::all_of(
+      std::array{Phase::kFuse, Phase::kLayout, Phase::kCut}, [](Phase phase) {
+        return std::ranges::all_of(PassesOf(phase), &Pass::holds_for_other_sizes);
+      });
 }
 
 std::string NamesOfLoadPasses() {

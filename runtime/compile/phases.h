@@ -11,6 +11,9 @@ absl::Status Settle(Graph& graph, int threads);
 // Runs the phase's passes, and leaves the graph settled.
 absl::Status RunPhase(Phase phase, Graph& graph, const ModelOptions& options);
 
+// Whether every pass that sees shapes says so.
+bool PassesHoldForOtherSizes();
+
 // Those of kLower and kSimplify, in order.
 std::string NamesOfLoadPasses();
 

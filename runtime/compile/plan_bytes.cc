@@ -43,7 +43,6 @@ void PlanBytes::Add(const Node& node) {
 }
 
 void PlanBytes::Add(const Program& program) {
-  if (!seen_.insert(&program).second) return;
   AddBlockOf(sizeof(Program));
   AddBlock(program.graph.values);
   for (const Value& value : program.graph.values) {
@@ -58,7 +57,6 @@ void PlanBytes::Add(const Program& program) {
     AddBlock(instruction.inputs);
     AddBlock(instruction.outputs);
     for (const Result& result : instruction.outputs) AddBlock(result.refusals);
-    for (const auto& body : instruction.bodies) Add(*body);
   }
   AddBlock(program.regions);
   for (const Region& region : program.regions) {

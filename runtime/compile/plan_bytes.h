@@ -12,9 +12,10 @@ class PlanBytes {
   // The constants of `source`, from which the plan was made, are not the plan's.
   explicit PlanBytes(const Graph& source);
 
-  void Add(const Program& program);  // With the programs that it runs.
+  void Add(const Program& program);  // Not the bodies that it runs, which the CodeCache counts.
   void Add(const Node& node);
   void Add(const Tensor& constant);  // Once for each storage.
+  void AddBlockOf(size_t bytes);
   template <typename T>
   void AddBlock(const T& container) {
     AddBlockOf(container.capacity() * sizeof(typename T::value_type));
@@ -23,7 +24,6 @@ class PlanBytes {
   size_t total() const { return total_; }
 
  private:
-  void AddBlockOf(size_t bytes);
   void Add(const std::string& text);
 
   absl::flat_hash_set<const void*> seen_;

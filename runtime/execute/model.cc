@@ -121,12 +121,26 @@ absl::StatusOr<std::shared_ptr<const Program>> ModelState::ProgramFor(std::vecto
   return std::move(planned.program);
 }
 
+absl::Status ModelState::VisitPrograms(const Feeds& feeds, Visitor visit) {
+  ALIQUOT_ASSIGN_OR_RETURN(const std::vector<const Tensor*> matched, MatchFeeds(feeds));
+  const auto run_stage = [&](const Stages::Turn& turn) -> absl::StatusOr<StepResult> {
+    ALIQUOT_RETURN_IF_ERROR(visit(*turn.planned.program, turn.feeds));
+    return turn.is_last ? StepResult() : Run(turn.planned, turn.feeds, {});
+  };
+  return stages.Run(matched, nullptr, run_stage).status();
+}
+
 absl::StatusOr<StepResult> ModelState::Run(const Feeds& feeds, const RunOptions& run) {
   ALIQUOT_ASSIGN_OR_RETURN(const std::vector<const Tensor*> matched, MatchFeeds(feeds));
-  const absl::StatusOr<Planned> planned = plans.For(graph, matched, arenas.largest_bytes());
-  if (!planned.ok()) return total_limit.Explain(planned.status());
-  ALIQUOT_RETURN_IF_ERROR(CheckOutputBuffers(*planned->program, run.outputs, feeds));
-  return Run(*planned, matched, {fed_back.Fill(*this, *planned->program, run.outputs), run.events});
+  const auto run_stage = [&](const Stages::Turn& turn) -> absl::StatusOr<StepResult> {
+    if (!turn.is_last) return Run(turn.planned, turn.feeds, {.events = turn.events});
+    const Program& program = *turn.planned.program;
+    ALIQUOT_RETURN_IF_ERROR(CheckOutputBuffers(program, run.outputs, feeds));
+    return Run(turn.planned, turn.feeds, {fed_back.Fill(*this, program, run.outputs), turn.events});
+  };
+  absl::StatusOr<StepResult> result = stages.Run(matched, run.events, run_stage);
+  if (!result.ok()) return total_limit.Explain(result.status());
+  return result;
 }
 
 absl::StatusOr<StepResult> ModelState::Run(const Program& program, const Feeds& feeds,
@@ -143,8 +157,8 @@ absl::StatusOr<StepResult> ModelState::Run(const Planned& planned,
   ALIQUOT_ASSIGN_OR_RETURN(StoragePin arena, arenas.Take(planned.program->arena_bytes));
   const ThreadCount threads(options.threads);
   const CodeCache::Scope code(plans.code());
-  absl::StatusOr<StepResult> result =
-      Step::Run(*planned.program, options, feeds, run, {next_step++, arena, &scopes});
+  absl::StatusOr<StepResult> result = Step::Run(*planned.program, options, feeds, run,
+                                                {next_step++, arena, &scopes, planned.held_bytes});
   arenas.GiveBack(std::move(arena));
   if (code.grew()) plans.Shrink();
   if (!result.ok()) return total_limit.Explain(result.status());

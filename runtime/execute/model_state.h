@@ -9,6 +9,7 @@
 #include "runtime/execute/arena_pool.h"
 #include "runtime/execute/output_pool.h"
 #include "runtime/execute/plan_cache.h"
+#include "runtime/execute/stages.h"
 #include "runtime/execute/total_limit.h"
 #include "runtime/state/carrying_model.h"
 
@@ -19,8 +20,12 @@ struct ModelState {
   static ModelState& Of(const Model& model) { return *model.state_; }
   static Model Wrap(std::unique_ptr<ModelState> state) { return Model(std::move(state)); }
 
-  // The program that Run would use for these feeds.
+  // The program that Run would use for these feeds, if it needs no stages.
   absl::StatusOr<std::shared_ptr<const Program>> ProgramFor(const Feeds& feeds);
+  // Shows `visit` the program of each stage that Run would go through, with its feeds, until it
+  // returns an error. All but the last are run, since the next depends on their values.
+  using Visitor = absl::FunctionRef<absl::Status(const Program&, std::span<const Tensor* const>)>;
+  absl::Status VisitPrograms(const Feeds& feeds, Visitor visit);
   absl::StatusOr<StepResult> Run(const Feeds& feeds, const RunOptions& run);
   // One step of any program of this model's graph.
   absl::StatusOr<StepResult> Run(const Program& program, const Feeds& feeds, const RunOptions& run);
@@ -47,6 +52,7 @@ struct ModelState {
   OutputPool fed_back;
   PlanCache plans{options};
   ArenaPool arenas{options};
+  Stages stages{graph, options, plans, arenas};
 };
 
 // As in "[batch, 2, ?, 64]", of an input that has a shape.

@@ -55,24 +55,28 @@ void CodeCache::Shrink(size_t idle_bytes, size_t all_bytes) {
     size_t bytes;
     std::unordered_map<std::string, Entry>::iterator entry;
   };
-  std::vector<Idle> idle;
-  size_t all = 0;
-  size_t unheld = 0;
-  for (auto entry = entries_.begin(); entry != entries_.end(); ++entry) {
-    const size_t bytes = entry->second.code->bytes();
-    all += bytes;
-    if (entry->second.code.use_count() > 1) continue;
-    unheld += bytes;
-    idle.push_back({entry->second.last_use, bytes, entry});
+  // A body holds the code of its kernels, which is idle only once the body has gone.
+  for (size_t count = entries_.size() + 1; entries_.size() < count;) {
+    count = entries_.size();
+    std::vector<Idle> idle;
+    size_t all = 0;
+    size_t unheld = 0;
+    for (auto entry = entries_.begin(); entry != entries_.end(); ++entry) {
+      const size_t bytes = entry->second.code->bytes();
+      all += bytes;
+      if (entry->second.code.use_count() > 1) continue;
+      unheld += bytes;
+      idle.push_back({entry->second.last_use, bytes, entry});
+    }
+    std::ranges::sort(idle, {}, &Idle::last_use);
+    for (const Idle& each : idle) {
+      if (unheld <= idle_bytes && all <= all_bytes) break;
+      entries_.erase(each.entry);
+      unheld -= each.bytes;
+      all -= each.bytes;
+    }
+    bytes_ = all;
   }
-  std::ranges::sort(idle, {}, &Idle::last_use);
-  for (const Idle& each : idle) {
-    if (unheld <= idle_bytes && all <= all_bytes) break;
-    entries_.erase(each.entry);
-    unheld -= each.bytes;
-    all -= each.bytes;
-  }
-  bytes_ = all;
 }
 
 }  // namespace aliquot::internal

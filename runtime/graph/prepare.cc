@@ -20,6 +20,7 @@ absl::StatusOr<const Tensor*> PrepareContext::RequireValue(int index) {
   if (index < 0 || !has_input(index)) return Invalid("input ", index, " is missing");
   if (values_[index] != nullptr) return values_[index];
   result_.deferred = true;
+  result_.awaited = index;
   return absl::UnavailableError("the value is not known yet");
 }
 
@@ -113,17 +114,20 @@ absl::StatusOr<PreparedNode> PreparedNode::Make(const Node& node,
   prepared.outputs.resize(node.outputs.size());
   PrepareContext context(node, types, values, threads, prepared);
   absl::StatusOr<Kernel> kernel = Catching([&] { return prepared.op->prepare(context); });
-  if (!kernel.ok() && prepared.deferred) return PreparedNode{.op = prepared.op, .deferred = true};
+  if (!kernel.ok() && prepared.deferred) {
+    return PreparedNode{.op = prepared.op, .deferred = true, .awaited = prepared.awaited};
+  }
   if (!kernel.ok()) return AtNode(kernel.status(), node);
   prepared.deferred = false;
+  prepared.awaited = -1;
   prepared.kernel = *std::move(kernel);
   ALIQUOT_RETURN_IF_ERROR(AtNode(Check(prepared, node, types), node));
   return prepared;
 }
 
 absl::StatusOr<PreparedNode> PreparedNode::Make(const Graph& graph, const Node& node, int threads) {
-  std::vector<const TensorType*> types(node.inputs.size());
-  std::vector<const Tensor*> values(node.inputs.size());
+  absl::InlinedVector<const TensorType*, 8> types(node.inputs.size());
+  absl::InlinedVector<const Tensor*, 8> values(node.inputs.size());
   for (size_t i = 0; i < node.inputs.size(); ++i) {
     if (node.inputs[i] == kNoValue) continue;
     const Value& value = graph.values[node.inputs[i]];

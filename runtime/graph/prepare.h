@@ -47,6 +47,7 @@ struct PreparedNode {
   std::vector<Forward> forbidden;
   size_t scratch_bytes = 0;
   std::vector<std::shared_ptr<const Program>> bodies;
+  int awaited = -1;  // Set only if deferred: the input whose value it lacks, if all have types.
 };
 
 // Why a tensor of one type cannot be overwritten with one of the other; kNone if it can.

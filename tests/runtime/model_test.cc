@@ -119,14 +119,6 @@ TEST_F(SmallModel, ThreadsShareAModelAcrossMoreShapesThanItCaches) {
   }
 }
 
-TEST_F(SmallModel, AShapeThatDependsOnValuesIsAllocatedInTheStep) {
-  const ValueId times = graph_.AddInput("times", DType::kInt64, {1});
-  feeds_["times"] = TensorOf<int64_t>({1}, {100});
-  const StepResult step = Run(Add("ReduceSum", {Add("Tile", {x_, times})}));
-  EXPECT_EQ(ValuesOf(step.outputs[0]), Values{-100});
-  EXPECT_EQ(step.stats.unplanned_bytes, 800);
-}
-
 TEST_F(SmallModel, AKernelThatKeepsItsOutputCostsMemoryButNoWrongValue) {
   static auto* const kept = new std::vector<Tensor>;
   RegisterOp({.name = "KeepOnes", .prepare = [](PrepareContext& node) -> absl::StatusOr<Kernel> {

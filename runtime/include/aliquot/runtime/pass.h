@@ -28,6 +28,10 @@ struct Pass {
   Phase phase = Phase::kLower;
   int order = 0;  // Within the phase; ties go by name.
   std::function<absl::Status(Graph&, const ModelOptions&)> run;
+  // For the phases that see shapes: its rewrite is right for any sizes that are equal where these
+  // are equal, and 0 or 1 where these are, since it builds no size into an attribute or a constant.
+  // Unless every such pass says so, each new shape is planned from scratch.
+  bool holds_for_other_sizes = false;
 };
 
 // Adds a pass to every model made from now on; false if the name is taken. Thread-safe.
