@@ -9,7 +9,7 @@ project('aliquot', 'cpp', 'c',
 
 cpp = meson.get_compiler('cpp')
 add_project_arguments(
-  cpp.get_supported_arguments('-fno-semantic-interposition', '-fno-math-errno',
+  cpp.get_supported_arguments('-fno-semantic-interposition', '-fno-math-errno', '-Wthread-safety',
                               '-Wno-missing-field-initializers', '-Wno-sign-compare',
                               # GCC raises these two inside Abseil's and its own containers.
                               '-Wno-maybe-uninitialized', '-Wno-restrict',
@@ -48,6 +48,16 @@ endif
 subdir('bindings')
 if not sanitized  # An interpreter cannot load sanitized code.
   subdir('python/aliquot')
+endif
+
+if install_cpp
+  foreach name : ['aliquot-config.cmake', 'aliquot-config-version.cmake']
+    configure_file(input: 'scripts/cmake' / name + '.in', output: name,
+                   configuration: {'VERSION': meson.project_version(),
+                                   'LIBDIR': get_option('prefix') / get_option('libdir'),
+                                   'INCLUDEDIR': get_option('prefix') / get_option('includedir')},
+                   install_dir: get_option('libdir') / 'cmake/aliquot')
+  endforeach
 endif
 
 if get_option('tests') and with_runtime

@@ -106,6 +106,6 @@ if not sanitized
              override_options: unoptimized)
 endif
 
-# scripts/sanitize links these targets with libFuzzer.
-executable('fuzz-replay', 'safety/fuzz/replay.cc', 'safety/fuzz/targets.cc', link_with: command_lib,
-           dependencies: command_deps, override_options: unoptimized)
+# For scripts/sanitize.
+executable('fuzz', 'safety/fuzz/targets.cc', link_with: command_lib, dependencies: command_deps,
+           link_args: '-fsanitize=fuzzer', build_by_default: false)

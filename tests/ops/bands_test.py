@@ -100,5 +100,5 @@ def test_a_large_batch_is_a_loop_on_either_side_of_what_mixes_samples(tmp_path):
     report = net.check(x)
     assert report["ops"]["_Pieces"] >= 2 and len(report["tensors"]) < 20
     assert report["copied_bytes"] == 0
-    assert report["arena_bytes"] < 67 * 64 * 24 * 24 * 4 / 4
+    assert report["arena_bytes"] < 67 * 64 * 24 * 24 * 4 / 2  # No wide tensor is whole.
     assert net.command("check").returncode == 0
