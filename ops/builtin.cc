@@ -74,6 +74,7 @@ void RegisterRotaryEmbedding();
 
 NodePass FuseAttention;
 NodePass LowerAttention;
+NodePass SplitMergedHeads;
 }  // namespace attention
 
 namespace control {
@@ -213,6 +214,7 @@ void RegisterPasses() {
       {"widen-packed-weights", kSimplify, 11, OnEachNode(WidenPackedWeights)},
 
       {"inline-decided-branches", kFuse, -100, control::InlineDecidedBranches},
+      {"split-merged-heads", kFuse, -30, OnEachNode(attention::SplitMergedHeads)},
       {"fuse-attention", kFuse, -20, OnEachNode(attention::FuseAttention)},
       {"fuse-patterns", kFuse, -10, OnEachNode(dnn::FusePatterns)},
       // After the fusions, which take activations into the nodes before them.

@@ -2,6 +2,7 @@ runtime_sources += files(
   'attention/attention.cc',
   'attention/cache.cc',
   'attention/lowering.cc',
+  'attention/merged_heads.cc',
   'attention/recognize.cc',
   'attention/rotary.cc',
   'attention/tiles.cc',

@@ -124,6 +124,7 @@ int64_t SizeAlong(const Rewriter& at, const Source& source, int axis) {
 struct Draft {
   std::vector<ValueId> inputs;
   Attributes attributes;
+  ValueId second_bias = kNoValue;  // To be added to the mask.
 
   Source Get(Input input) const {
     const Ints& order = attributes.Get<Ints>(kOrderOf[input]);
@@ -267,9 +268,13 @@ const Node* ProductBehind(const Rewriter& at, ValueId scores, Draft& draft, doub
       trial.inputs[kMask] = other;
       trial.attributes.Set("bias_first", trial.tests().empty() ? 0 : 1);
     } else if (adds) {
-      if (!AddAsConditions(at, other, trial)) {
-        if (!AddAsConditions(at, std::exchange(trial.inputs[kMask], other), trial)) continue;
+      if (AddAsConditions(at, other, trial)) {
+        // It comes before the bias.
+      } else if (AddAsConditions(at, trial.inputs[kMask], trial)) {
+        trial.inputs[kMask] = other;
         trial.attributes.Set("bias_first", 1);
+      } else if (!trial.tests().empty() || std::exchange(trial.second_bias, other) != kNoValue) {
+        continue;
       }
     } else {
       RequireMask(at, node->inputs[0], side == 0, kMaxConditions, trial);
@@ -344,7 +349,11 @@ void FuseAttention(Rewriter& at) {
   if (node.op == kOp) draft = Draft{node.inputs, node.attributes};
   if (!draft) return;
   draft->inputs.resize(std::max<size_t>(draft->inputs.size(), kConditions), kNoValue);
-  AbsorbMask(at, *draft);
+  if (draft->second_bias == kNoValue) {
+    AbsorbMask(at, *draft);
+  } else {
+    draft->inputs[kMask] = at.Add("Add", {draft->second_bias, draft->inputs[kMask]});
+  }
   AbsorbOperands(at, *draft);
   at.Finish(kOp, std::move(draft->inputs), std::move(draft->attributes));
 }

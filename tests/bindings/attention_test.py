@@ -9,7 +9,7 @@ pytest.importorskip("onnxruntime")
 from decoders import LOWEST, Builder, check, decoder, random_past, tokens  # noqa: E402
 
 
-@pytest.mark.parametrize("style", ["sdpa", "eager", "Attention", "GroupQueryAttention"])
+@pytest.mark.parametrize("style", ["sdpa", "eager", "bmm", "Attention", "GroupQueryAttention"])
 @pytest.mark.parametrize(("count", "past"), [(1, 0), (1, 70), (3, 17), (7, 0), (150, 33)])
 def test_decoders_agree(tmp_path, style, count, past):
     path = decoder(tmp_path, style)

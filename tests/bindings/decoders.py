@@ -113,13 +113,34 @@ def decoder(folder, style="sdpa", *, heads=4, kv_heads=2, width=16, window=None)
         x = g.Expand(g.Unsqueeze(x, [2]), [1, 1, heads // kv_heads, 1, 1])
         return g.Reshape(x, [0, heads, -1, width])
 
+    def by_bmm(q, k, v):
+        def merged(x):
+            return g.Reshape(x, g.Concat([-1], g.Shape(x, start=2), axis=0))
+
+        def split(x):
+            return g.Reshape(x, g.Concat([-1, heads], g.Shape(x, start=1), axis=0))
+
+        scores = g.Mul(g.MatMul(merged(q), g.Transpose(merged(k), perm=[0, 2, 1])), 0.25)
+        slopes = g.Tile(g.normal(heads, 1, 1) / 100, g.Concat(g.size(q, 0), [1, 1], axis=0))
+        scores = g.Add(g.Mul(slopes, g.Cast(keys, to=1)), scores)
+        scores = g.Add(split(scores), g.Mul(g.Cast(g.Not(mask), to=1), LOWEST))
+        return split(g.MatMul(g.Softmax(merged(scores), axis=2), merged(v)))
+
     def written_out(q, k, v, past, present):
         cache = []
         for fresh, old, name in zip((k, v), past, present, strict=True):
-            whole = g.Concat(old, by_heads(fresh), axis=-2, out=None if window else name)
+            whole = g.Concat(old, by_heads(fresh), axis=-2)
             if window:
                 g.Slice(whole, [-window], [END], [2], out=name)
+            elif style == "bmm":
+                whole = g.Cast(whole, to=1, out=name)
+            else:
+                whole = g.nodes[-1].output[0] = name
             cache.append(repeated(whole))
+        if style == "bmm":
+            return g.Reshape(
+                g.Transpose(by_bmm(by_heads(q), *cache), perm=[0, 2, 1, 3]), [0, 0, -1]
+            )
         if style == "sdpa":
             flat = g.Concat([-1], g.Shape(cache[0], start=2), axis=0)
             turned = g.Transpose(g.Reshape(cache[0], flat), perm=[0, 2, 1])
