@@ -43,6 +43,7 @@ runtime_sources = files(
   'graph/graph.cc',
   'graph/graph_index.cc',
   'graph/missing_ops.cc',
+  'graph/inline_branch.cc',
   'graph/normalize.cc',
   'graph/op_registry.cc',
   'graph/prepare.cc',

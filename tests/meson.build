@@ -25,6 +25,7 @@ gtests = {
     'runtime/device_memory_test.cc',
     'runtime/hazards_test.cc',
     'runtime/model_test.cc',
+    'runtime/state_test.cc',
     'runtime/weights_test.cc',
     'runtime/shapes_test.cc',
   )],

@@ -67,6 +67,7 @@ absl::StatusOr<CheckReport> CheckStateStep(State& state, const Feeds& feeds) {
   const internal::CarryingModel& shared = contents.shared;
   ALIQUOT_ASSIGN_OR_RETURN(internal::StatePlan copies, contents.Plan(feeds));
   for (Tensor& input : copies.inputs) {
+    if (!input) continue;
     ALIQUOT_ASSIGN_OR_RETURN(input, input.Clone());
   }
   ALIQUOT_ASSIGN_OR_RETURN(
@@ -103,7 +104,12 @@ absl::StatusOr<CheckReport> CheckStateStep(State& state, const Feeds& feeds) {
 
 absl::Status StartState(Session& session) {
   ALIQUOT_ASSIGN_OR_RETURN(State state, State::Create(session.model));
-  for (const Carry& carry : internal::StateContents::Of(state).shared.carries) {
+  const internal::CarryingModel& shared = internal::StateContents::Of(state).shared;
+  if (shared.switch_input >= 0) {
+    const std::string& name = session.model.inputs()[shared.switch_input].name;
+    if (std::erase(session.random_inputs, name) > 0) session.feeds.erase(name);
+  }
+  for (const Carry& carry : shared.carries) {
     const Model::Input& input = session.model.inputs()[carry.input];
     const auto feed = session.feeds.extract(input.name);
     if (feed.empty()) continue;

@@ -5,6 +5,7 @@
 #include "ops/passes/type_table.h"
 #include "runtime/compile/phases.h"
 #include "runtime/execute/body.h"
+#include "runtime/graph/inline_branch.h"
 #include "runtime/graph/normalize.h"
 #include "runtime/graph/prepare.h"
 
@@ -142,35 +143,6 @@ absl::Status SimplifyBodiesOf(Graph& graph, Node& node, const ModelOptions& opti
   return absl::OkStatus();
 }
 
-void Inline(Graph& graph, const Node& choice, const Graph& branch) {
-  std::vector<ValueId> outer(branch.values.size(), kNoValue);
-  for (size_t i = 0; i < branch.inputs.size(); ++i)
-    outer[branch.inputs[i].value] = choice.inputs[i + 1];
-  const auto map = [&](ValueId id) {
-    if (id == kNoValue) return id;
-    if (outer[id] == kNoValue) {
-      outer[id] = static_cast<ValueId>(graph.values.size());
-      graph.values.push_back(branch.values[id]);
-    }
-    return outer[id];
-  };
-  for (size_t i = 0; i < branch.outputs.size(); ++i) {
-    const ValueId result = branch.outputs[i];
-    if (choice.outputs[i] == kNoValue) continue;
-    if (outer[result] == kNoValue && !branch.values[result].constant) {
-      outer[result] = choice.outputs[i];
-    } else {
-      graph.nodes.push_back({"Identity", {map(result)}, {choice.outputs[i]}, {}, choice.name});
-    }
-  }
-  for (Node node : branch.nodes) {
-    for (auto* ids : {&node.inputs, &node.outputs, &node.after})
-      std::ranges::transform(*ids, ids->begin(), map);
-    node.after.insert(node.after.end(), choice.after.begin(), choice.after.end());
-    graph.nodes.push_back(std::move(node));
-  }
-}
-
 }  // namespace
 
 absl::Status LowerBodies(Graph& graph, const ModelOptions& options) {
@@ -204,9 +176,7 @@ absl::Status InlineDecidedBranches(Graph& graph, const ModelOptions& options) {
       const std::span<const bool> condition =
           std::as_const(graph.values[graph.nodes[index].inputs[0]].constant).values<bool>();
       if (condition.size() != 1) continue;
-      const Node choice = graph.nodes[index];
-      graph.nodes[index].outputs.clear();
-      Inline(graph, choice, *choice.bodies[condition[0] ? 0 : 1]);
+      internal::InlineBranch(graph, index, condition[0]);
       found = true;
     }
     if (found) ALIQUOT_RETURN_IF_ERROR(internal::Settle(graph, options.threads));

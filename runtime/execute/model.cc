@@ -82,6 +82,8 @@ absl::Status CheckOutputBuffers(const Program& program, const std::vector<Tensor
 absl::StatusOr<std::vector<const Tensor*>> ModelState::MatchFeeds(const Feeds& feeds) const {
   std::vector<const Tensor*> matched(inputs.size());
   std::map<std::string_view, int64_t> named_dims;
+  // Of a model that is two in one, each ignores some inputs, which callers fill with anything.
+  const bool takes_placeholders = !graph.nodes.empty() && graph.nodes.back().op == "If";
   size_t known = 0;
   absl::Status missing;
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -89,6 +91,7 @@ absl::StatusOr<std::vector<const Tensor*>> ModelState::MatchFeeds(const Feeds& f
     known += given != feeds.end() ? 1 : 0;
     const Tensor& feed = given != feeds.end() ? given->second : graph.inputs[i].fallback;
     if (feed) {
+      if (takes_placeholders) named_dims.clear();
       ALIQUOT_RETURN_IF_ERROR(CheckFeed(inputs[i], feed, inputs, named_dims));
       if (input_is_read[i]) matched[i] = &feed;
     } else if (input_is_read[i]) {

@@ -28,7 +28,10 @@ class LineageTracer {
   explicit LineageTracer(const Graph& graph) : graph_(graph), index_(graph) {}
 
   Lineage Trace(ValueId output) const {
-    if (InputAt(output) >= 0) return {Carry::kKept, InputAt(output)};
+    const Tensor& constant = graph_.values[BeforeIdentities(output)].constant;
+    if (InputAt(output) >= 0 || (constant && constant.elements() == 0)) {
+      return {Carry::kKept, InputAt(output)};
+    }
     if (std::optional<Lineage> grows = TraceGrowth(output)) return *std::move(grows);
     return TraceUpdate(output).value_or(Lineage());
   }
@@ -76,11 +79,15 @@ class LineageTracer {
   }
 
   std::optional<Lineage> TraceGrowth(ValueId output) const {
+    const Node* cast = Maker(output, {"Cast"});
+    if (cast != nullptr) output = cast->inputs[0];
     Ints axes;
     const Node* join = Maker(BeforeWindows(output, axes), {"Concat", "_ExtendCache"});
     if (join == nullptr || join->inputs.size() < 2) return std::nullopt;
     Lineage lineage{Carry::kGrows, InputAt(BeforeWindows(join->inputs[0], axes))};
     if (lineage.input < 0) return std::nullopt;
+    const auto dtype = static_cast<int64_t>(graph_.inputs[lineage.input].dtype);
+    if (cast != nullptr && cast->attributes.Get<int64_t>("to") != dtype) return std::nullopt;
     lineage.windowed = !axes.empty();
     if (join->op == "Concat") {
       lineage.rows.assign(join->inputs.begin() + 1, join->inputs.end());
@@ -298,6 +305,22 @@ absl::StatusOr<CarryingGraph> MakeCarryingGraph(Graph graph,
     }
   }
   return CarryingGraph{std::move(graph), std::move(carries)};
+}
+
+CarryingGraph MakeOpeningGraph(Graph graph, const CarryingGraph& later,
+                               const std::vector<std::string>& output_names) {
+  std::vector<Carry> carries;
+  carries.reserve(later.carries.size());
+  for (const Carry& carry : later.carries) {
+    carries.push_back({carry.kind == Carry::kGrows ? Carry::kGrows : Carry::kReplaced, carry.input,
+                       carry.output, carry.order});
+    if (carry.order.empty()) continue;
+    StoreInOrder(graph, graph.inputs[carry.input], carry.order);
+    ValueId& output = graph.outputs[carry.output];
+    output = graph.AddNode("Transpose", {output}, {{"perm", carry.order}},
+                           output_names[carry.output] + "#new");
+  }
+  return {std::move(graph), std::move(carries)};
 }
 
 }  // namespace aliquot::internal

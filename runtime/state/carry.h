@@ -9,7 +9,7 @@ struct Carry {
   enum Kind : uint8_t {
     kGrows,     // The output is the end of the input with new rows after it, and is only those.
     kUpdated,   // The output is the input with some elements changed, and is written over it.
-    kKept,      // The output is the input, and is left empty.
+    kKept,      // The output is the input or an empty placeholder, and is left empty.
     kReplaced,  // Nothing is known of the output.
   };
 
@@ -39,6 +39,10 @@ StatePairs FindPairs(const Graph& graph, const std::vector<std::string>& output_
 absl::StatusOr<CarryingGraph> MakeCarryingGraph(Graph graph,
                                                 const std::vector<std::string>& output_names,
                                                 const StatePairs& pairs);
+
+// For a graph that reads none of the state, and gives it to the steps of `later` in their form.
+CarryingGraph MakeOpeningGraph(Graph graph, const CarryingGraph& later,
+                               const std::vector<std::string>& output_names);
 
 Ints InverseOrder(const Ints& order);
 

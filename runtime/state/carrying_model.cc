@@ -3,30 +3,82 @@
 #include <algorithm>
 
 #include "runtime/execute/model_state.h"
+#include "runtime/graph/graph_index.h"
+#include "runtime/graph/inline_branch.h"
 #include "runtime/graph/normalize.h"
 
 namespace aliquot::internal {
+namespace {
 
-absl::StatusOr<const CarryingModel*> CarryingModels::For(const ModelState& model,
-                                                         const StatePairs& given) {
-  const Lock lock(mutex_);
-  for (const CarryingModel& made : made_) {
-    if (given.empty() ? made.by_default : made.pairs == given) return &made;
-  }
-  StatePairs pairs = given.empty() ? FindPairs(model.graph, model.output_names) : given;
+// The input that chooses the branch, if the graph ends in an If; otherwise -1.
+int SwitchOf(const Graph& graph) {
+  if (graph.nodes.empty() || graph.nodes.back().op != "If") return -1;
+  const auto input =
+      std::ranges::find(graph.inputs, graph.nodes.back().inputs[0], &GraphInput::value);
+  return input != graph.inputs.end() ? static_cast<int>(input - graph.inputs.begin()) : -1;
+}
+
+absl::StatusOr<Graph> BranchOf(Graph graph, bool condition) {
+  InlineBranch(graph, graph.nodes.size() - 1, condition);
+  ALIQUOT_RETURN_IF_ERROR(SortAndPrune(graph));
+  return graph;
+}
+
+bool ReadsAnyOf(const Graph& graph, const StatePairs& pairs) {
+  const GraphIndex index(graph);
+  return std::ranges::any_of(graph.inputs, [&](const GraphInput& input) {
+    return (!index.readers(input.value).empty() || index.is_output(input.value)) &&
+           std::ranges::count(pairs, graph.values[input.value].name,
+                              &StatePairs::value_type::second) > 0;
+  });
+}
+
+absl::Status MakeRunnable(Graph& graph) {
+  ALIQUOT_RETURN_IF_ERROR(SortAndPrune(graph));
+  AddDefaultAttributes(graph);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<CarryingModel> MakeCarryingModel(const ModelState& model, const StatePairs& given) {
+  const std::vector<std::string>& names = model.output_names;
+  StatePairs pairs = given.empty() ? FindPairs(model.graph, names) : given;
   if (pairs.empty()) {
     return Invalid("no output extends an input or continues one by its name: give the pairs");
   }
-  ALIQUOT_ASSIGN_OR_RETURN(CarryingGraph graph,
-                           MakeCarryingGraph(model.graph, model.output_names, pairs));
-  ALIQUOT_RETURN_IF_ERROR(SortAndPrune(graph.graph));
-  AddDefaultAttributes(graph.graph);
+  Graph later = model.graph, first;
+  int switch_input = SwitchOf(model.graph);
+  if (switch_input >= 0) {
+    ALIQUOT_ASSIGN_OR_RETURN(first, BranchOf(model.graph, false));
+    if (ReadsAnyOf(first, pairs)) switch_input = -1;
+  }
+  if (switch_input >= 0) {
+    ALIQUOT_ASSIGN_OR_RETURN(later, BranchOf(std::move(later), true));
+  }
+  ALIQUOT_ASSIGN_OR_RETURN(CarryingGraph graph, MakeCarryingGraph(std::move(later), names, pairs));
+  ALIQUOT_RETURN_IF_ERROR(MakeRunnable(graph.graph));
   CarryingModel made{std::move(graph), std::move(pairs), given.empty()};
-  for (int i = 0; i < std::ssize(model.output_names); ++i) {
+  if (switch_input >= 0) {
+    made.switch_input = switch_input;
+    made.opening = MakeOpeningGraph(std::move(first), made, names);
+    ALIQUOT_RETURN_IF_ERROR(MakeRunnable(made.opening.graph));
+  }
+  for (int i = 0; i < std::ssize(names); ++i) {
     if (std::ranges::count(made.carries, i, &Carry::output) > 0) continue;
     made.outputs.push_back(i);
-    made.output_names.push_back(model.output_names[i]);
+    made.output_names.push_back(names[i]);
   }
+  return made;
+}
+
+}  // namespace
+
+absl::StatusOr<const CarryingModel*> CarryingModels::For(const ModelState& model,
+                                                         const StatePairs& pairs) {
+  const Lock lock(mutex_);
+  for (const CarryingModel& made : made_) {
+    if (pairs.empty() ? made.by_default : made.pairs == pairs) return &made;
+  }
+  ALIQUOT_ASSIGN_OR_RETURN(CarryingModel made, MakeCarryingModel(model, pairs));
   return &made_.emplace_back(std::move(made));
 }
 

@@ -16,6 +16,10 @@ struct CarryingModel : CarryingGraph {
   bool by_default = false;   // Whether they are the ones that FindPairs gives.
   std::vector<int> outputs;  // Those that are not carried.
   std::vector<std::string> output_names;
+  // A merged decoder is an If on this input, which is otherwise -1. The graph above is then its
+  // branch for true, and `opening` the other, which reads no past.
+  int switch_input = -1;
+  CarryingGraph opening;
 };
 
 // Thread-safe. They stay as long as the model, whose plans refer to their graphs.

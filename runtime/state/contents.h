@@ -21,6 +21,7 @@ struct StatePlan {
 
   std::vector<Tensor> inputs;  // In their stored order; null where none is needed.
   Planned planned;
+  bool opens = false;  // Whether it is of CarryingModel::opening, and replaces every carried part.
 };
 
 struct StateContents {
@@ -33,6 +34,7 @@ struct StateContents {
   // What a part that is unset holds in a step with these feeds, in its stored order.
   absl::StatusOr<Tensor> FirstValue(const Carry& carry, const Feeds& feeds) const;
   size_t Bytes() const;
+  int64_t Length() const;
   // Fails if a state and an arena of these sizes would take the model past its total limit.
   absl::Status CheckFits(size_t state_bytes, size_t arena_bytes = 0) const;
 

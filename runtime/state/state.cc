@@ -108,6 +108,17 @@ size_t StateContents::Bytes() const {
   return bytes;
 }
 
+int64_t StateContents::Length() const {
+  int64_t length = 0;
+  for (const Carry& carry : shared.carries) {
+    const StatePart& part = parts[carry.input];
+    const int axis = PositionAxis(carry, model.inputs[carry.input]);
+    if (carry.kind == Carry::kKept || axis < 0 || !part.tensor()) continue;
+    length = std::max(length, part.dropped + part.tensor().shape()[axis]);
+  }
+  return length;
+}
+
 }  // namespace internal
 
 using internal::Carry;
@@ -137,29 +148,7 @@ const std::vector<std::string>& State::output_names() const {
   return contents_->shared.output_names;
 }
 size_t State::bytes() const { return contents_->Bytes(); }
-
-namespace {
-
-// As PositionAxis, but an encoder's keys are not positions of this model.
-int OwnPositionAxis(const Carry& carry, const Model::Input& input) {
-  const bool of_encoder = input.name.find("encoder") != std::string::npos;
-  return carry.kind == Carry::kKept || (carry.kind != Carry::kGrows && of_encoder)
-             ? -1
-             : PositionAxis(carry, input);
-}
-
-}  // namespace
-
-int64_t State::length() const {
-  int64_t length = 0;
-  for (const Carry& carry : contents_->shared.carries) {
-    const StatePart& part = contents_->parts[carry.input];
-    const int axis = OwnPositionAxis(carry, contents_->model.inputs[carry.input]);
-    if (axis < 0 || !part.tensor()) continue;
-    length = std::max(length, part.dropped + part.tensor().shape()[axis]);
-  }
-  return length;
-}
+int64_t State::length() const { return contents_->Length(); }
 
 absl::StatusOr<StepResult> State::Run(const Feeds& feeds, const RunOptions& options) {
   return contents_->Run(feeds, options);
@@ -208,9 +197,8 @@ absl::Status State::Truncate(int64_t length) {
   for (const Carry& carry : contents_->shared.carries) {
     const Model::Input& input = contents_->model.inputs[carry.input];
     StatePart& part = parts[carry.input];
-    const int axis = OwnPositionAxis(carry, input);
-    if (carry.kind == Carry::kKept || axis != PositionAxis(carry, input)) continue;
-    if (!part.tensor()) continue;
+    const int axis = PositionAxis(carry, input);
+    if (carry.kind == Carry::kKept || !part.tensor()) continue;
     if (length == 0) {
       part = {};
     } else if (length == now) {

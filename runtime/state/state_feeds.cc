@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "runtime/compile/phases.h"
 #include "runtime/graph/dim_names.h"
 #include "runtime/state/contents.h"
 
@@ -37,6 +38,61 @@ absl::Status CheckPartFitsFeeds(const Model::Input& input, const Shape& shape,
                    fed->second.size, ", but in the state's '", input.name, "' it is ", shape[axis]);
   }
   return absl::OkStatus();
+}
+
+// The shape of one output, as far as the shapes of the inputs that lead to it tell.
+std::optional<Shape> InferOutput(Graph graph, int output, std::span<const Tensor> inputs) {
+  graph.outputs = {graph.outputs[output]};
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!inputs[i]) continue;
+    graph.values[graph.inputs[i].value].type = TensorType{inputs[i].dtype(), inputs[i].shape()};
+  }
+  if (!Settle(graph, /*threads=*/1).ok()) return std::nullopt;
+  const std::optional<TensorType>& type = graph.values[graph.outputs[0]].type;
+  return type ? std::optional(type->shape) : std::nullopt;
+}
+
+// An empty cache may have a free size that no feed names, such as the width of a head. It takes
+// that from the rows that the step adds. In the order of the inputs, which is that of the layers.
+absl::Status FitEmptyCaches(const CarryingGraph& carrying, FedSizes sizes,
+                            const std::vector<Model::Input>& declared, std::span<Tensor> inputs) {
+  for (int i = 0; i < std::ssize(inputs); ++i) {
+    if (!inputs[i] || inputs[i].elements() > 0) continue;
+    const auto carry = std::ranges::find(carrying.carries, i, &Carry::input);
+    if (carry == carrying.carries.end() || carry->kind != Carry::kGrows) continue;
+    const GraphInput& stored = carrying.graph.inputs[i];
+    Shape shape = inputs[i].shape();
+    for (int axis = 1; axis < shape.rank(); ++axis) {
+      const bool named =
+          !stored.dim_names.empty() && NamesOneSize(stored.dim_names[axis], declared);
+      if ((*stored.shape)[axis] != kAnyDim || (!named && carry->order[axis] == 0)) continue;
+      if (const auto known = named ? sizes.find(stored.dim_names[axis]) : sizes.end();
+          known != sizes.end()) {
+        shape[axis] = known->second.size;
+      } else if (const std::optional<Shape> rows =
+                     InferOutput(carrying.graph, carry->output, inputs);
+                 rows && rows->rank() == shape.rank()) {
+        shape[axis] = (*rows)[axis];
+        if (named) sizes.emplace(stored.dim_names[axis], FedSize{shape[axis], declared[i].name});
+      }
+    }
+    ALIQUOT_ASSIGN_OR_RETURN(inputs[i], Tensor::Allocate(stored.dtype, std::move(shape)));
+  }
+  return absl::OkStatus();
+}
+
+// What chooses the branch of a merged decoder. Unless it is given, whether there is a past.
+absl::StatusOr<Tensor> SwitchValue(const StateContents& state, const Feeds& feeds) {
+  const Model::Input& input = state.model.inputs[state.shared.switch_input];
+  const auto fed = feeds.find(input.name);
+  Tensor value = fed != feeds.end() ? fed->second : state.parts[state.shared.switch_input].whole;
+  if (!value) {
+    const Shape shape(input.shape ? input.shape->size() : 0, 1);
+    return Tensor::FromValues<bool>(shape, {state.Length() > 0});
+  }
+  if (value.dtype() == DType::kBool && value.elements() == 1) return value;
+  return Invalid("the input '", input.name, "' must be one bool, but was given ", value.dtype(),
+                 value.shape());
 }
 
 }  // namespace
@@ -79,16 +135,21 @@ absl::StatusOr<StatePlan> StateContents::Plan(const Feeds& feeds) const {
   StatePlan plan;
   plan.inputs.reserve(parts.size());
   for (const StatePart& part : parts) plan.inputs.push_back(part.tensor());
+  Feeds declared = feeds;
+  if (shared.switch_input >= 0) {
+    ALIQUOT_ASSIGN_OR_RETURN(const Tensor choice, SwitchValue(*this, feeds));
+    declared[model.inputs[shared.switch_input].name] = choice;
+    plan.opens = !*choice.data<bool>();
+  }
   std::vector<const Ints*> orders(parts.size());
   for (const Carry& carry : shared.carries) {
     orders[carry.input] = &carry.order;
-    if (plan.inputs[carry.input]) continue;
+    if (plan.inputs[carry.input] && !plan.opens) continue;
     ALIQUOT_ASSIGN_OR_RETURN(plan.inputs[carry.input], FirstValue(carry, feeds));
   }
 
   // The parts are checked under their declared shapes, which are what errors should speak of.
   const FedSizes sizes = SizesInFeeds(model.inputs, feeds);
-  Feeds declared = feeds;
   for (size_t i = 0; i < parts.size(); ++i) {
     const Tensor& stored = plan.inputs[i];
     if (!stored) continue;
@@ -98,15 +159,17 @@ absl::StatusOr<StatePlan> StateContents::Plan(const Feeds& feeds) const {
     }
     Shape shape = stored.shape();
     if (orders[i] != nullptr) shape = Reordered(shape, InverseOrder(*orders[i]));
-    ALIQUOT_RETURN_IF_ERROR(CheckPartFitsFeeds(input, shape, sizes));
+    if (!plan.opens) ALIQUOT_RETURN_IF_ERROR(CheckPartFitsFeeds(input, shape, sizes));
     ALIQUOT_ASSIGN_OR_RETURN(declared[input.name], stored.Reshape(std::move(shape)));
   }
   ALIQUOT_ASSIGN_OR_RETURN(const std::vector<const Tensor*> matched, model.MatchFeeds(declared));
   for (size_t i = 0; i < parts.size(); ++i) {
     if (!plan.inputs[i] && matched[i] != nullptr) plan.inputs[i] = *matched[i];
   }
+  const CarryingGraph& carrying = plan.opens ? shared.opening : shared;
+  ALIQUOT_RETURN_IF_ERROR(FitEmptyCaches(carrying, sizes, model.inputs, plan.inputs));
   absl::StatusOr<Planned> planned =
-      model.plans.For(shared.graph, plan.Operands(), model.arenas.largest_bytes());
+      model.plans.For(carrying.graph, plan.Operands(), model.arenas.largest_bytes());
   if (!planned.ok()) return model.total_limit.Explain(planned.status());
   plan.planned = *std::move(planned);
   return plan;

@@ -57,11 +57,12 @@ class StateStep {
   StateStep(StateContents& state, StatePlan plan)
       : state_(state),
         shared_(state.shared),
+        carries_(plan.opens ? shared_.opening.carries : shared_.carries),
         model_(state.model),
         plan_(std::move(plan)),
-        old_rows_(shared_.carries.size()) {
-    for (size_t i = 0; i < shared_.carries.size(); ++i) {
-      const StatePart& part = PartOf(shared_.carries[i]);
+        old_rows_(carries_.size()) {
+    for (size_t i = 0; i < carries_.size(); ++i) {
+      const StatePart& part = PartOf(carries_[i]);
       old_rows_[i] = part.rows ? part.rows->rows() : kUnset;
     }
   }
@@ -106,21 +107,21 @@ class StateStep {
       return program->graph.values[program->outputs[carry.output].value].type;
     };
     size_t bytes = state_.Bytes();
-    for (const Carry& carry : shared_.carries) {
+    for (const Carry& carry : carries_) {
       if (!type_of(carry)) continue;
       if (carry.kind != Carry::kUpdated || !PartOf(carry).whole) bytes += type_of(carry)->bytes();
     }
     ALIQUOT_RETURN_IF_ERROR(state_.CheckFits(bytes, program->arena_bytes));
-    for (const Carry& carry : shared_.carries) {
+    for (const Carry& carry : carries_) {
       if (type_of(carry)) ALIQUOT_RETURN_IF_ERROR(PlaceOutput(carry, *type_of(carry)));
     }
     StateEvents events(options.events, state_, plan_);
     ALIQUOT_ASSIGN_OR_RETURN(StepResult result,
                              model_.Run(plan_.planned, plan_.Operands(),
                                         {buffers_, options.events != nullptr ? &events : nullptr}));
-    for (size_t i = 0; i < shared_.carries.size(); ++i) {
+    for (size_t i = 0; i < carries_.size(); ++i) {
       ALIQUOT_RETURN_IF_ERROR(
-          Accept(shared_.carries[i], std::max<int64_t>(old_rows_[i], 0), result.outputs));
+          Accept(carries_[i], std::max<int64_t>(old_rows_[i], 0), result.outputs));
     }
     return result;
   }
@@ -177,9 +178,7 @@ class StateStep {
     if (carry.kind == Carry::kKept) return absl::OkStatus();
     if (carry.kind != Carry::kGrows) {
       const Shape shape = Reordered(output.shape(), InverseOrder(carry.order));
-      if (IsPlaceholder(carry, output) || FitsInput(input, output.dtype(), shape)) {
-        return absl::OkStatus();
-      }
+      if (FitsInput(input, output.dtype(), shape)) return absl::OkStatus();
       return CannotCarry(model_.output_names[carry.output], {output.dtype(), shape}, input);
     }
     if (carry.starts_output >= 0) {
@@ -197,16 +196,10 @@ class StateStep {
     return absl::OkStatus();
   }
 
-  // A decoder with two branches gives an encoder's keys once, and from then on an empty batch.
-  bool IsPlaceholder(const Carry& carry, const Tensor& output) {
-    return PartOf(carry).whole.bytes() > 0 && !output.shape().empty() && output.shape()[0] == 0 &&
-           PositionAxis(carry, InputOf(carry)) > 0;
-  }
-
   void RollBack() {
     undo_.RollBack();
-    for (size_t i = 0; i < shared_.carries.size(); ++i) {
-      StatePart& part = PartOf(shared_.carries[i]);
+    for (size_t i = 0; i < carries_.size(); ++i) {
+      StatePart& part = PartOf(carries_[i]);
       if (old_rows_[i] == kUnset) part.rows.reset();
       if (part.rows) part.rows->Keep(0, old_rows_[i]).IgnoreError();
     }
@@ -214,11 +207,11 @@ class StateStep {
 
   void Commit(StepResult& result) {
     std::vector<Tensor> all = std::exchange(result.outputs, {});
-    for (const Carry& carry : shared_.carries) {
+    for (const Carry& carry : carries_) {
       Tensor output = std::move(all[carry.output]);
       StatePart& part = PartOf(carry);
       if (carry.kind == Carry::kUpdated || carry.kind == Carry::kReplaced) {
-        if (!IsPlaceholder(carry, output)) part.whole = std::move(output);
+        part.whole = std::move(output);
       } else if (carry.shape_output >= 0) {
         output.Reset();
         const int64_t rows = part.rows->rows();
@@ -235,6 +228,7 @@ class StateStep {
 
   StateContents& state_;
   const CarryingModel& shared_;
+  const std::vector<Carry>& carries_;
   ModelState& model_;
   StatePlan plan_;
   std::vector<int64_t> old_rows_;  // For each carry.
@@ -248,7 +242,13 @@ class StateStep {
 
 absl::StatusOr<StepResult> StateContents::Run(const Feeds& feeds, const RunOptions& options) {
   ALIQUOT_ASSIGN_OR_RETURN(StatePlan plan, Catching([&] { return Plan(feeds); }));
-  return StateStep(*this, std::move(plan)).Run(feeds, options);
+  if (!plan.opens) return StateStep(*this, std::move(plan)).Run(feeds, options);
+  StateContents fresh = *this;
+  for (const Carry& carry : shared.carries) fresh.parts[carry.input] = {};
+  ALIQUOT_ASSIGN_OR_RETURN(StepResult result,
+                           StateStep(fresh, std::move(plan)).Run(feeds, options));
+  parts = std::move(fresh.parts);
+  return result;
 }
 
 }  // namespace aliquot::internal

@@ -43,7 +43,9 @@ class Generation:
         return outputs.stats
 
 
-@pytest.mark.parametrize("style", ["sdpa", "eager", "Attention", "GroupQueryAttention", "unknown"])
+@pytest.mark.parametrize(
+    "style", ["sdpa", "eager", "bmm", "Attention", "GroupQueryAttention", "unknown"]
+)
 @pytest.mark.parametrize("batch", [1, 2])
 def test_generations_agree_after_truncating_and_from_clones(tmp_path, style, batch):
     run = Generation(decoder(tmp_path, style), batch)
@@ -216,6 +218,77 @@ def test_recurrent_state_starts_as_zeros_and_an_encoders_keys_are_kept(tmp_path)
         assert_close(out[0], -h)
 
 
+def merged_decoder(folder):
+    """As optimum writes one. Without a past it makes an encoder's keys, and with one reads them."""
+    from onnx import helper
+
+    g = Builder()
+    g.input("x", ["batch", 2, "count", 8]), g.input("encoded", ["batch", 2, "source", 8])
+    own = g.input("past_key_values.decoder", ["batch", 2, "past", 8])
+    other = g.input("past_key_values.encoder", ["batch", 2, "source", 8])
+    choice = g.input("use_cache_branch", [1], "bool")
+
+    def attend(keys):
+        return g.MatMul(g.Softmax(g.MatMul("x", g.Transpose(keys, perm=[0, 1, 3, 2]))), keys)
+
+    def branch(keys, read, given):
+        outputs = g.Add(attend(keys), attend(read)), keys, given
+        values = [helper.make_empty_tensor_value_info(name) for name in outputs]
+        graph = helper.make_graph(g.nodes[len(done) :], "branch", [], values)
+        done[:] = g.nodes
+        return graph
+
+    done = []
+    encoded = g.Tanh("encoded")
+    first = branch(g.Neg("x"), encoded, encoded)
+    later = branch(g.Concat(own, g.Neg("x"), axis=2), other, g.Identity(np.zeros((0, 2, 1, 8))))
+    g.nodes.clear()
+    outputs = ["y", "present.decoder", "present.encoder"]
+    return g.save(folder, *g.If(choice, then_branch=later, else_branch=first, out=outputs))
+
+
+def test_a_merged_decoder_grows_its_own_keys_and_keeps_the_encoders(tmp_path):
+    path = merged_decoder(tmp_path)
+    model, wanted, normal = aliquot.Model(path), reference(path), Builder().normal
+    state, encoded = model.new_state(), normal(2, 2, 30, 8)
+    past = {name: normal(2, 2, 1, 8) for name in state}
+
+    def step(count, *, continues, say=False):
+        feeds = {"x": normal(2, 2, count, 8), "encoded": encoded}
+        chosen = feeds | {"use_cache_branch": np.array([continues])}
+        outputs, right = model.run(chosen if say else feeds, state=state), wanted(chosen | past)
+        assert_close(outputs["y"], right["y"])
+        assert_close(model.run(chosen | past)["y"], right["y"])
+        past.update({name: part for name, part in as_past(right).items() if part.size > 0})
+        for name in state:
+            assert_close(state[name], past[name])
+        return outputs.stats.copied_bytes
+
+    step(3, continues=False)
+    assert [step(1, continues=True, say=say) for say in (False, True)] == [0, 0]
+    state.truncate(2)
+    past["past_key_values.decoder"] = past["past_key_values.decoder"][:, :, :2]
+    with pytest.raises(ValueError, match="MatMul|multiply|fit"):
+        feeds = {"x": normal(2, 2, 1, 8), "encoded": normal(3, 2, 9, 8)}
+        model.run(feeds | {"use_cache_branch": [False]}, state=state)
+    step(1, continues=True)
+    encoded = normal(2, 2, 11, 8)
+    step(4, continues=False, say=True)
+    assert state.length == 4
+
+
+def test_an_empty_cache_takes_its_free_sizes_from_the_first_rows(tmp_path):
+    g = Builder()
+    x = g.input("x", ["batch", 1, 6])
+    for name, sizes in {"a": ["width"], "b": ["width"], "c": [None]}.items():
+        past = g.input(f"past_{name}", ["batch", "length", *sizes])
+        x = g.ReduceSum(g.Concat(past, x, axis=1, out=f"present_{name}"), [1])
+    model = aliquot.Model(g.save(tmp_path, x, "present_a", "present_b", "present_c"))
+    state = model.new_state()
+    sums = [model.run({"x": np.ones((2, 1, 6), np.float32)}, state=state)[x] for _ in range(3)]
+    assert_close(sums[-1], np.full((2, 1, 6), 10.0))
+
+
 def test_a_model_with_nothing_to_carry_says_so(tmp_path):
     g = Builder()
     with pytest.raises(ValueError, match="give the pairs"):
@@ -234,6 +307,19 @@ def test_feeding_the_cache_back_faults_in_no_fresh_pages(tmp_path):
     faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
     assert faults < 2 * sum(part.nbytes for part in past.values()) / resource.getpagesize()
     np.testing.assert_array_equal(*kept)
+
+
+def test_the_spare_blocks_of_a_loop_go_with_its_last_outputs(tmp_path):
+    model = aliquot.Model(decoder(tmp_path, kv_heads=4, width=32))
+
+    def spare_bytes(keeps_outputs):
+        past = random_past(model, 1000)
+        for length in range(1001, 1004):
+            past = as_past(model.run(tokens(1, length) | past))
+        past = past if keeps_outputs else None
+        return model.trim()
+
+    assert spare_bytes(True) > 4 * 1000 * 4 * 32 * 4 > spare_bytes(False)
 
 
 @pytest.mark.parametrize(
