@@ -6,6 +6,7 @@
 #include "runtime/execute/resident.h"
 #include "runtime/execute/step.h"
 #include "runtime/graph/dim_names.h"
+#include "scoped/storage.h"
 
 namespace aliquot {
 namespace internal {
@@ -14,6 +15,7 @@ namespace {
 absl::Status CheckFeed(const Model::Input& input, const Tensor& feed,
                        const std::vector<Model::Input>& inputs,
                        std::map<std::string_view, int64_t>& named_dims) {
+  if (IsOnDevice(feed)) return Invalid("the input '", input.name, "' is in a device's memory");
   if (feed.dtype() != input.dtype) {
     return Invalid("the input '", input.name, "' has the type ", input.dtype, ", but was given ",
                    feed.dtype());
@@ -61,6 +63,9 @@ absl::Status CheckOutputBuffers(const Program& program, const std::vector<Tensor
   for (size_t i = 0; i < buffers.size(); ++i) {
     if (!buffers[i]) continue;
     const Value& output = program.graph.values[program.outputs[i].value];
+    if (IsOnDevice(buffers[i])) {
+      return Invalid("the buffer of the output '", output.name, "' is in a device's memory");
+    }
     if (output.type)
       ALIQUOT_RETURN_IF_ERROR(CheckOutputBuffer(buffers[i], *output.type, output.name));
     if (buffers[i].bytes() > 0) by_address.emplace_back(&buffers[i], &output.name);

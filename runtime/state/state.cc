@@ -5,6 +5,7 @@
 
 #include "runtime/execute/step.h"
 #include "runtime/state/contents.h"
+#include "scoped/storage.h"
 
 namespace aliquot {
 namespace internal {
@@ -170,6 +171,7 @@ absl::StatusOr<Tensor> State::Get(std::string_view name) const {
 absl::Status State::Set(std::string_view name, const Tensor& value) {
   ALIQUOT_ASSIGN_OR_RETURN(const auto found, internal::FindPart(*contents_, name));
   const auto& [input, part, carry] = found;
+  if (internal::IsOnDevice(value)) return Invalid("the input '", name, "' is in a device's memory");
   if (!value || !internal::FitsInput(input, value.dtype(), value.shape())) {
     return Invalid("the input '", name, "' is ", internal::DeclaredType(input), ", but was given ",
                    value ? Text(value.dtype(), value.shape()) : "null");

@@ -5,6 +5,7 @@
 #include "runtime/compile/phases.h"
 #include "runtime/graph/dim_names.h"
 #include "runtime/state/contents.h"
+#include "scoped/storage.h"
 
 namespace aliquot::internal {
 namespace {
@@ -90,6 +91,7 @@ absl::StatusOr<Tensor> SwitchValue(const StateContents& state, const Feeds& feed
     const Shape shape(input.shape ? input.shape->size() : 0, 1);
     return Tensor::FromValues<bool>(shape, {state.Length() > 0});
   }
+  if (IsOnDevice(value)) return Invalid("the input '", input.name, "' is in a device's memory");
   if (value.dtype() == DType::kBool && value.elements() == 1) return value;
   return Invalid("the input '", input.name, "' must be one bool, but was given ", value.dtype(),
                  value.shape());

@@ -2,7 +2,7 @@
 #include <gtest/gtest.h>
 
 #include "aliquot/allocator/limit_allocator.h"
-#include "aliquot/runtime/model.h"
+#include "aliquot/runtime/state.h"
 #include "tests/fake_device.h"
 #include "tests/test_util.h"
 
@@ -31,6 +31,18 @@ TEST_F(ModelAndDevice, AllocatorsAreRefused) {
 
 TEST_F(ModelAndDevice, AConstantIsRefused) {
   EXPECT_TRUE(FailsWith(Model::Create(Adding(on_device_)), "device"));
+}
+
+TEST_F(ModelAndDevice, FeedsAndOutputBuffersAreRefused) {
+  const Model model = Must(Model::Create(Adding(on_host_)));
+  EXPECT_TRUE(FailsWith(model.Run({{"x", on_device_}}), "the input 'x' is in a device's memory"));
+  EXPECT_TRUE(FailsWith(model.Run({{"x", on_host_}}, {.outputs = {on_device_}}), "device"));
+}
+
+TEST_F(ModelAndDevice, AStateRefusesItToo) {
+  const Model model = Must(Model::Create(Adding(on_host_)));
+  State state = Must(State::Create(model, {{model.output_names()[0], "x"}}));
+  EXPECT_TRUE(FailsWith(state.Set("x", on_device_), "device"));
 }
 
 }  // namespace
