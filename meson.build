@@ -22,6 +22,10 @@ add_project_arguments(
 if cpp.get_id() == 'gcc' and cpp.version().version_compare('>=13')
   add_project_arguments('-Wno-uninitialized', language: 'cpp')
 endif
+# Clang raises this inside GCC 12's std::stable_sort.
+if cpp.get_id() == 'clang'
+  add_project_arguments('-Wno-deprecated-declarations', language: 'cpp')
+endif
 
 with_runtime = get_option('runtime')
 install_cpp = not get_option('python')

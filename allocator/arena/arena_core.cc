@@ -29,9 +29,9 @@ void ClearAround(AddressRange block, AddressRange clear) {
 }
 
 // If malloc has no memory for the arena's own records, addresses or idle pages are lost, which is
-// better than failing to free a block.
+// better than failing to free a block. The caller holds whatever lock `function` requires.
 template <typename Function>
-void DespiteBadAlloc(Function function) try {
+void DespiteBadAlloc(Function function) ABSL_NO_THREAD_SAFETY_ANALYSIS try {
   function();
 } catch (const std::bad_alloc&) {
   return;
@@ -320,7 +320,7 @@ BestFit::Placement ArenaCore::Place(Space space, size_t bytes, size_t alignment,
 }
 
 void ArenaCore::Give(Space space, AddressRange range) {
-  DespiteBadAlloc([&addresses = Addresses(space), range] { addresses.Give(range); });
+  DespiteBadAlloc([&]() ALIQUOT_REQUIRES(mutex_) { Addresses(space).Give(range); });
 }
 
 void ArenaCore::GiveLarge(AddressRange range) {
@@ -328,7 +328,8 @@ void ArenaCore::GiveLarge(AddressRange range) {
   Give(Space::kLarge, range);
   if (worth_keeping) return;
   // So idle memory is resident, and the system stops charging for a vast block at once.
-  DespiteBadAlloc([&pages = pages_, range] { pages.Drop(range.Inner(pages.unit_bytes())); });
+  DespiteBadAlloc([&]()
+                      ALIQUOT_REQUIRES(mutex_) { pages_.Drop(range.Inner(pages_.unit_bytes())); });
   if (range.size() >= 16 * kHugePageBytes) Decommit();
 }
 
@@ -381,21 +382,21 @@ void ArenaCore::AddLive(int64_t change) {
 
 size_t ArenaCore::Release(size_t bytes) {
   const size_t before = pages_.held_bytes();
-  DespiteBadAlloc([&pages = pages_, bytes] { pages.Release(bytes); });
+  DespiteBadAlloc([&]() ALIQUOT_REQUIRES(mutex_) { pages_.Release(bytes); });
   return before - pages_.held_bytes();
 }
 
 void ArenaCore::Decommit() {
-  DespiteBadAlloc([&pages = pages_] {
-    for (const AddressRange run : pages.Decommit()) SizeMap::Forget(run);
+  DespiteBadAlloc([&]() ALIQUOT_REQUIRES(mutex_) {
+    for (const AddressRange run : pages_.Decommit()) SizeMap::Forget(run);
   });
 }
 
 void ArenaCore::ReleaseAddresses() {
   Release(SIZE_MAX);
-  DespiteBadAlloc([&pages = pages_, &spaces = spaces_] {
-    for (const AddressRange run : pages.Decommit()) SizeMap::Forget(run);
-    for (BestFit& space : spaces) space.ReleaseAddresses();
+  DespiteBadAlloc([&]() ALIQUOT_REQUIRES(mutex_) {
+    for (const AddressRange run : pages_.Decommit()) SizeMap::Forget(run);
+    for (BestFit& space : spaces_) space.ReleaseAddresses();
   });
 }
 
@@ -416,8 +417,9 @@ std::optional<std::chrono::nanoseconds> ArenaCore::Scavenge() {
   size_t surplus = 0;
   {
     const Lock lock(mutex_);
-    DespiteBadAlloc(
-        [&, &decay = decay_] { surplus = decay.Surplus(Decay::Clock::now(), resident); });
+    DespiteBadAlloc([&]() ALIQUOT_REQUIRES(mutex_) {
+      surplus = decay_.Surplus(Decay::Clock::now(), resident);
+    });
   }
   // A little at a time, so that other threads get the lock.
   const bool releases = surplus > 0;

@@ -33,7 +33,7 @@ uintptr_t SampleOf(AddressRange block, size_t index, size_t bytes) {
 }
 
 // The block's owner may be writing meanwhile. Either answer is then as good.
-[[gnu::no_sanitize("thread")]] bool DiffersFrom(uint64_t mark, uintptr_t address, size_t bytes) {
+[[gnu::no_sanitize_thread]] bool DiffersFrom(uint64_t mark, uintptr_t address, size_t bytes) {
   const auto* words = reinterpret_cast<const volatile uint64_t*>(address);
   for (size_t i = 0; i < bytes / sizeof mark; ++i) {
     if (words[i] != mark) return true;
