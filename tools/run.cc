@@ -118,10 +118,12 @@ Json ExplanationJson(const Explanation& explanation, Json report) {
 absl::StatusOr<Answer> Explain(Session& session) {
   Explanation explanation;
   ALIQUOT_ASSIGN_OR_RETURN(const StepStats stats, session.RunSteps(&explanation));
+  std::vector<std::string> cuts, state;
+  ALIQUOT_RETURN_IF_ERROR(VisitNextPrograms(session, [&](const internal::Program& program) {
+    std::ranges::move(DescribeCuts(program), std::back_inserter(cuts));
+    state = DescribeState(session, program);
+  }));
   if (session.rank != 0) return Answer::kYes;
-  ALIQUOT_ASSIGN_OR_RETURN(const auto program, NextProgram(session));
-  const std::vector<std::string> cuts = DescribeCuts(*program);
-  const std::vector<std::string> state = DescribeState(session, *program);
   if (session.flags.json) {
     Json report = ReportJson(session, stats);
     report["cuts"] = cuts;

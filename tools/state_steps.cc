@@ -157,12 +157,20 @@ absl::Status AdvanceFeeds(const State& state, Session& session) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::shared_ptr<const internal::Program>> NextProgram(Session& session) {
-  if (!session.state) return internal::ModelState::Of(session.model).ProgramFor(session.feeds);
+absl::Status VisitNextPrograms(Session& session,
+                               absl::FunctionRef<void(const internal::Program&)> visit) {
+  if (!session.state) {
+    return internal::ModelState::Of(session.model)
+        .VisitPrograms(session.feeds, [&](const internal::Program& program, auto /*feeds*/) {
+          visit(program);
+          return absl::OkStatus();
+        });
+  }
   ALIQUOT_RETURN_IF_ERROR(AdvanceFeeds(*session.state, session));
-  ALIQUOT_ASSIGN_OR_RETURN(internal::StatePlan plan,
+  ALIQUOT_ASSIGN_OR_RETURN(const internal::StatePlan plan,
                            internal::StateContents::Of(*session.state).Plan(session.feeds));
-  return std::move(plan.planned.program);
+  visit(*plan.planned.program);
+  return absl::OkStatus();
 }
 
 std::vector<std::string> DescribeState(const Session& session, const internal::Program& program) {

@@ -19,24 +19,30 @@ constexpr size_t kIdleCodeDivisor = 4;
 // the cuts would take longer to choose than such a step takes to run. Larger steps repay them.
 constexpr int64_t kShapesPlannedInFull = 3;
 constexpr size_t kSmallArenaBytes = size_t{8} << 20;
-constexpr size_t kTinyArenaBytes = size_t{256} << 10;  // No cut of this costs next to nothing.
+// No cut of this costs next to nothing, or saves as much as another plan takes.
+constexpr size_t kTinyArenaBytes = size_t{256} << 10;
 
+// `planned_arena` is that of the last plan that was made from scratch.
 Allowance AllowanceFor(const Graph& graph, std::span<const FeedForm> forms, int64_t misses,
-                       size_t arena_in_hand, const ModelOptions& options) {
+                       size_t planned_arena, size_t arena_in_hand, const ModelOptions& options) {
   if (misses == 0) return {};
+  const bool keeps_changing = misses >= kShapesPlannedInFull;
+  const bool for_speed = options.prefer == Prefer::kSpeed;
   size_t bytes = arena_in_hand;
-  if (options.prefer == Prefer::kSpeed) {
+  if (keeps_changing || for_speed) bytes = std::max(bytes, kTinyArenaBytes);
+  // What no cut helps is not tried again at every step as it grows.
+  if (keeps_changing) bytes = std::max(bytes, planned_arena + planned_arena / 4);
+  if (keeps_changing && for_speed) {
     size_t fed = 0;
     for (size_t i = 0; i < forms.size(); ++i) {
       if (forms[i].shape) fed += ByteSize(graph.inputs[i].dtype, *forms[i].shape).value_or(0);
     }
-    const bool keeps_changing = misses >= kShapesPlannedInFull;
-    bytes = std::max(bytes, keeps_changing ? std::max(kSmallArenaBytes, fed / 2) : kTinyArenaBytes);
+    bytes = std::max({bytes, kSmallArenaBytes, fed / 2});
   }
   if (!options.memory_limit) return {bytes, bytes};
   bytes = std::min(bytes, *options.memory_limit);
   // Under a limit, speed takes only the cuts that it must.
-  return {options.prefer == Prefer::kSpeed ? *options.memory_limit : bytes, bytes};
+  return {for_speed ? *options.memory_limit : bytes, bytes};
 }
 
 size_t HashOfForms(std::span<const FeedForm> forms) {
@@ -163,14 +169,14 @@ absl::Status PlanCache::Make(Entry& entry, Room room, bool& resized) {
   }
   const std::vector<FeedForm>& forms = *entry.forms;
   std::shared_ptr<Entry> donor;
-  int64_t misses = 0;
+  Allowance allowance;
   {
     const Lock lock(mutex_);
-    misses = HistoryOf(*entry.graph).misses++;
+    History& history = HistoryOf(*entry.graph);
+    allowance = AllowanceFor(*entry.graph, forms, history.misses++, history.planned_arena,
+                             room.arena_in_hand, options);
     donor = TakeResizable(entry);
   }
-  const Allowance allowance =
-      AllowanceFor(*entry.graph, forms, misses, room.arena_in_hand, options);
   if (donor) {
     const Resizer::Outcome outcome = donor->plan.resizer->Resize(forms, options, allowance);
     resized = outcome == Resizer::Outcome::kResized;
@@ -186,6 +192,8 @@ absl::Status PlanCache::Make(Entry& entry, Room room, bool& resized) {
     donor.reset();
   }
   ALIQUOT_ASSIGN_OR_RETURN(entry.plan, Specialize(*entry.graph, forms, options, allowance));
+  const Lock lock(mutex_);
+  HistoryOf(*entry.graph).planned_arena = entry.plan.program->arena_bytes;
   return absl::OkStatus();
 }
 

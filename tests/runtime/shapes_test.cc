@@ -94,6 +94,17 @@ TEST_F(ChangingShapes, OnlyNodesWhoseInputsChangeArePreparedAgain) {
   EXPECT_EQ(preparations, 13);
 }
 
+TEST_F(ChangingShapes, WhatNoCutHelpsIsSeldomPlannedFromScratchAsItGrows) {
+  const ValueId fixed = Add("CountedNeg", {Input("fixed", {3})});
+  const ValueId sum = Add("ReduceSum", {Add("CountedNeg", {Input("x", {kAnyDim})})});
+  const Model model = Make({Add("Add", {sum, fixed})}, {.prefer = Prefer::kMemory});
+  for (int step = 0; step < 15; ++step) {
+    if (step == 5) preparations = 0;
+    Must(model.Run({{"x", Noise({100'000 + 100 * step})}, {"fixed", Noise({3})}}));
+  }
+  EXPECT_EQ(preparations, 10);
+}
+
 TEST_F(ChangingShapes, ShapesThatComeBackGetPlansOfTheirOwn) {
   const Model model = Make({Add("CountedNeg", {Input("x", {kAnyDim})})});
   for (int step = 0; step < 12; ++step) {
