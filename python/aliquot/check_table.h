@@ -55,7 +55,7 @@ struct TorchTensor {
 class TorchWeakTensor {
  public:
   virtual ~TorchWeakTensor() = default;
-  virtual int64_t Version() const = 0;
+  virtual int64_t Version() const = 0;  // Only if it has a family.
   // Calls `use` with the storage as it is now, unless that is gone.
   virtual void WithStorage(void* context, void (*use)(void*, std::span<const std::byte>)) const = 0;
 };
@@ -76,7 +76,7 @@ struct TorchCall {
   // those of the first that the call makes.
   uint64_t thread = 0;
   uint64_t sequence = 0;
-  // For a tensor of this call that has a family. The caller owns the result.
+  // For a tensor of this call. The caller owns the result.
   TorchWeakTensor* (*follow)(const TorchIdentity&) = nullptr;
 };
 

@@ -9,7 +9,7 @@ namespace aliquot::python {
 // For the shim in torch_check.cpp.
 const CheckTable& TheCheckTable();
 
-// Checks what `ufuncs` read, and the reductions and products of NumPy's `_multiarray_umath`
+// Checks what `ufuncs` read, and the functions, methods and indexing of NumPy's `_multiarray_umath`
 // module, for good. Needs the GIL.
 void CheckNumpy(PyObject* module, PyObject* ufuncs);
 

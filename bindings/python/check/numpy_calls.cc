@@ -1,4 +1,4 @@
-// Checks that NumPy's ufuncs, reductions and products read no memory that is unwritten or freed.
+// Checks that NumPy's ufuncs, methods and indexing read no memory that is unwritten or freed.
 //
 // NumPy has no hook for this, and `a > b` looks up no name that could be patched. So the C function
 // behind each callable is swapped, which leaves every object the one that it was.
@@ -31,9 +31,21 @@ struct NumpyArray {
   PyObject* owner;
   const NumpyDescriptor* descriptor;
 };
+struct NumpyScalar {
+  PyObject base;
+  std::byte value[16];  // As many as its type has.
+};
 struct NumpyUfunc {
   PyObject base;
   int inputs;
+};
+struct SequenceSlots {
+  void *length, *concat, *repeat;
+  ssizeargfunc item;
+};
+struct MappingSlots {
+  void* length;
+  binaryfunc subscript;
 };
 struct PythonType {
   PyVarObject base;
@@ -41,14 +53,24 @@ struct PythonType {
   Py_ssize_t basic_size, item_size;
   void* dealloc;
   Py_ssize_t vectorcall_offset;
+  void *getattr, *setattr, *as_async, *repr, *as_number;
+  SequenceSlots* as_sequence;
+  MappingSlots* as_mapping;
 };
 
 using Vectorcall = PyObject* (*)(PyObject*, PyObject* const*, size_t, PyObject*);
 using FastMethod = PyObject* (*)(PyObject*, PyObject* const*, Py_ssize_t, PyObject*);
 
+template <typename To, typename From>
+To AsFunction(From function) {
+  return reinterpret_cast<To>(reinterpret_cast<void (*)()>(function));
+}
+
 // Guarded by the GIL.
 PyObject* ndarray_type = nullptr;
 Vectorcall numpys_ufunc_call = nullptr;
+ssizeargfunc numpys_item = nullptr;
+binaryfunc numpys_subscript = nullptr;
 
 // Subclasses are left out: a masked array computes on what it hides.
 std::optional<Elements> ElementsOfArray(PyObject* object) {
@@ -80,16 +102,32 @@ std::optional<Elements> ElementsOfArray(PyObject* object) {
   return Elements(array.data, kTypes[type], {array.sizes, rank}, {array.strides, rank}, 1);
 }
 
-// Whether the call comes from outside installed packages, at most through NumPy's thin wrappers.
-// Libraries such as pandas compute on unwritten elements on purpose, and mask the results.
-bool ScriptIsCalling(bool through_wrappers) {
-  for (const StackFrame& frame : CurrentStack(through_wrappers ? 16 : 1)) {
-    if (through_wrappers &&
-        MatchesAny(frame.file,
-                   "*/numpy/_core/* */numpy/core/* */numpy/linalg/* */numpy/testing/*") &&
-        !MatchesAny(frame.file, "*/tests/*")) {
-      continue;
-    }
+// Visits an array, or those in a list or a tuple.
+void ForEachArray(PyObject* object, absl::FunctionRef<void(const Elements&)> visit) {
+  if (object == nullptr) return;
+  const bool is_list = PyList_CheckExact(object);
+  if (!is_list && !PyTuple_CheckExact(object)) {
+    if (const std::optional<Elements> elements = ElementsOfArray(object)) visit(*elements);
+    return;
+  }
+  for (Py_ssize_t i = 0; i < Py_SIZE(object); ++i) {
+    PyObject* item = is_list ? PyList_GetItem(object, i) : PyTuple_GetItem(object, i);
+    if (const std::optional<Elements> elements = ElementsOfArray(item)) visit(*elements);
+  }
+}
+
+// Libraries such as pandas compute on unwritten elements on purpose, and mask the results. So do
+// some of NumPy's functions, but only with arrays of their own.
+constexpr std::string_view kThinWrappers =
+    "*/numpy/_core/* */numpy/core/* */numpy/linalg/* */numpy/testing/*";
+constexpr std::string_view kNumpysFunctions =
+    "*/numpy/_core/* */numpy/core/* */numpy/linalg/* */numpy/testing/* */numpy/lib/* "
+    "*/numpy/fft/* */numpy/polynomial/*";
+
+// Whether the call comes from outside installed packages, at most `through` files that match.
+bool ScriptIsCalling(std::string_view through) {
+  for (const StackFrame& frame : CurrentStack(through.empty() ? 1 : 16)) {
+    if (MatchesAny(frame.file, through) && !MatchesAny(frame.file, "*/tests/*")) continue;
     return frame.file.find("-packages/") == std::string_view::npos;
   }
   return false;
@@ -108,10 +146,7 @@ bool HasMask(PyObject* const* arguments, Py_ssize_t count, PyObject* keywords) {
 }
 
 // `ufunc` is null for a call that is none.
-void CheckNumpyRead(PyObject* input, Py_ssize_t index, PyObject* ufunc, std::string_view method) {
-  const std::optional<Elements> elements = ElementsOfArray(input);
-  const std::optional<BadElements> bad = elements ? FindBadElements(*elements) : std::nullopt;
-  if (!bad || !(bad->freed || ScriptIsCalling(/*through_wrappers=*/true))) return;
+std::string NameOfCall(PyObject* ufunc, std::string_view method) {
   std::string op = "numpy";
   if (ufunc != nullptr) {
     const Object name(PyObject_GetAttrString(ufunc, "__name__"));
@@ -119,8 +154,18 @@ void CheckNumpyRead(PyObject* input, Py_ssize_t index, PyObject* ufunc, std::str
     PyErr_Clear();
     op += Text('.', text != nullptr ? text : "ufunc");
   }
-  if (!method.empty()) op += Text('.', method);
-  ReportBadRead(*elements, *bad, Text("input ", index), op);
+  return method.empty() ? op : Text(op, '.', method);
+}
+
+void CheckNumpyRead(PyObject* input, Py_ssize_t index, PyObject* ufunc, std::string_view method) {
+  ForEachArray(input, [&](const Elements& elements) {
+    const std::optional<BadElements> bad = FindBadElements(elements);
+    if (!bad) return;
+    const bool is_scripts = ContentsOf(elements) == Contents::kUnwritten;
+    if (bad->freed || ScriptIsCalling(is_scripts ? kNumpysFunctions : kThinWrappers)) {
+      ReportBadRead(elements, *bad, Text("input ", index), NameOfCall(ufunc, method));
+    }
+  });
 }
 
 PyObject* WithContents(PyObject* result, Contents contents) {
@@ -143,57 +188,124 @@ PyObject* CheckedUfunc(PyObject* ufunc, PyObject* const* arguments, size_t flagg
                       Contents::kWritten);
 }
 
+// A copy of unwritten elements is unwritten too, whatever its type.
+PyObject* CopiedFrom(PyObject* source, PyObject* result, bool converts = false) {
+  const std::optional<Elements> to = ElementsOfArray(result);
+  if (!to) return result;
+  ForEachArray(source, [&](const Elements& from) {
+    if (ContentsOf(from) != Contents::kUnwritten) return;
+    if (converts && from.type().name != to->type().name) return CarryFill(from, *to);
+    RaiseContents(*to, Contents::kUnwritten);
+  });
+  return result;
+}
+
 struct NumpyMethod {
   enum class Of : uint8_t { kUfunc, kArray, kModule };
+  enum class Makes : uint8_t { kAnything, kEmpty, kCopy, kConversion };  // The last two of input 0.
 
   Of of;
   const char* name;
-  int reads;  // How many of its first arguments, beside an array's self; -1 if it makes an empty
-              // one.
-  FastMethod own = nullptr;
+  std::string_view reads;  // The numbers of the inputs, of which an array's self is the first.
+  Makes makes = Makes::kAnything;
+  PyCFunction own = nullptr;
 };
 
-std::array<NumpyMethod, 17> numpy_methods = {{{NumpyMethod::Of::kUfunc, "reduce", 1},
-                                              {NumpyMethod::Of::kUfunc, "accumulate", 1},
-                                              {NumpyMethod::Of::kUfunc, "outer", 2},
-                                              {NumpyMethod::Of::kArray, "argmax", 0},
-                                              {NumpyMethod::Of::kArray, "argmin", 0},
-                                              {NumpyMethod::Of::kArray, "argsort", 0},
-                                              {NumpyMethod::Of::kArray, "sort", 0},
-                                              {NumpyMethod::Of::kArray, "partition", 0},
-                                              {NumpyMethod::Of::kArray, "dot", 1},
-                                              {NumpyMethod::Of::kModule, "dot", 2},
-                                              {NumpyMethod::Of::kModule, "vdot", 2},
-                                              {NumpyMethod::Of::kModule, "inner", 2},
-                                              {NumpyMethod::Of::kModule, "count_nonzero", 1},
-                                              {NumpyMethod::Of::kModule, "bincount", 1},
-                                              {NumpyMethod::Of::kModule, "where", 1},
-                                              {NumpyMethod::Of::kModule, "empty", -1},
-                                              {NumpyMethod::Of::kModule, "empty_like", -1}}};
+constinit auto numpy_methods = [] {
+  using enum NumpyMethod::Of;
+  using enum NumpyMethod::Makes;
+  return std::to_array<NumpyMethod>({
+      {kUfunc, "accumulate", "0"},
+      {kUfunc, "at", "12"},
+      {kUfunc, "outer", "01"},
+      {kUfunc, "reduce", "0"},
+      {kArray, "argmax", "0"},
+      {kArray, "argmin", "0"},
+      {kArray, "argpartition", "0"},
+      {kArray, "argsort", "0"},
+      {kArray, "astype", "", kConversion},
+      {kArray, "copy", "", kCopy},
+      {kArray, "dot", "01"},
+      {kArray, "flatten", "", kCopy},
+      {kArray, "nonzero", "0"},
+      {kArray, "partition", "0"},
+      {kArray, "ravel", "", kCopy},
+      {kArray, "repeat", "1", kCopy},
+      {kArray, "reshape", "", kCopy},
+      {kArray, "searchsorted", "01"},
+      {kArray, "sort", "0"},
+      {kArray, "take", "1", kCopy},
+      {kArray, "tolist", "0"},
+      {kModule, "_unique_hash", "0"},
+      {kModule, "array", "", kCopy},
+      {kModule, "ascontiguousarray", "", kCopy},
+      {kModule, "bincount", "01"},
+      {kModule, "concatenate", "", kCopy},
+      {kModule, "correlate", "01"},
+      {kModule, "correlate2", "01"},
+      {kModule, "count_nonzero", "0"},
+      {kModule, "dot", "01"},
+      {kModule, "empty", "", kEmpty},
+      {kModule, "empty_like", "", kEmpty},
+      {kModule, "inner", "01"},
+      {kModule, "interp", "012"},
+      {kModule, "lexsort", "0"},
+      {kModule, "packbits", "0"},
+      {kModule, "vdot", "01"},
+      {kModule, "where", "0"},
+  });
+}();
 
-PyObject* CallChecked(const NumpyMethod& method, PyObject* self, PyObject* const* arguments,
-                      Py_ssize_t count, PyObject* keywords) {
+// `argument` gives each of those that have no keyword, and then null.
+PyObject* CallChecked(const NumpyMethod& method, PyObject* self,
+                      absl::FunctionRef<PyObject*(Py_ssize_t)> argument,
+                      absl::FunctionRef<PyObject*()> call) {
+  if (Guard() == nullptr) return call();
   const bool of_ufunc = method.of == NumpyMethod::Of::kUfunc;
-  if (Guard() == nullptr || (of_ufunc && HasMask(arguments, count, keywords))) {
-    return method.own(self, arguments, count, keywords);
+  const auto input = [&](Py_ssize_t index) {
+    if (method.of != NumpyMethod::Of::kArray) return argument(index);
+    return index == 0 ? self : argument(index - 1);
+  };
+  for (const char digit : method.reads) {
+    CheckNumpyRead(input(digit - '0'), digit - '0', of_ufunc ? self : nullptr, method.name);
   }
-  const Py_ssize_t first = method.of == NumpyMethod::Of::kArray ? 1 : 0;
-  if (first == 1) CheckNumpyRead(self, 0, nullptr, method.name);
-  for (Py_ssize_t i = 0; i < std::min<Py_ssize_t>(count, method.reads); ++i) {
-    CheckNumpyRead(arguments[i], first + i, of_ufunc ? self : nullptr, method.name);
+  PyObject* result = call();
+  switch (method.makes) {
+    case NumpyMethod::Makes::kAnything:
+      return of_ufunc ? WithContents(result, Contents::kWritten) : result;
+    case NumpyMethod::Makes::kEmpty:
+      return ScriptIsCalling("") ? WithContents(result, Contents::kUnwritten) : result;
+    default:
+      return CopiedFrom(input(0), result, method.makes == NumpyMethod::Makes::kConversion);
   }
-  PyObject* result = method.own(self, arguments, count, keywords);
-  if (method.reads >= 0) return of_ufunc ? WithContents(result, Contents::kWritten) : result;
-  return ScriptIsCalling(/*through_wrappers=*/false) ? WithContents(result, Contents::kUnwritten)
-                                                     : result;
+}
+
+// Without METH_KEYWORDS these two have no last argument: it is passed on, and never looked at.
+template <size_t kIndex>
+PyObject* CheckedFastMethod(PyObject* self, PyObject* const* arguments, Py_ssize_t count,
+                            PyObject* keywords) {
+  const NumpyMethod& method = numpy_methods[kIndex];
+  const auto call = [&] {
+    return AsFunction<FastMethod>(method.own)(self, arguments, count, keywords);
+  };
+  if (method.of == NumpyMethod::Of::kUfunc && HasMask(arguments, count, keywords)) return call();
+  return CallChecked(
+      method, self, [&](Py_ssize_t i) { return i < count ? arguments[i] : nullptr; }, call);
+}
+
+template <size_t kIndex>
+PyObject* CheckedTupleMethod(PyObject* self, PyObject* arguments, PyObject* keywords) {
+  const NumpyMethod& method = numpy_methods[kIndex];
+  const Py_ssize_t count = arguments == nullptr ? 0 : PyTuple_Size(arguments);
+  return CallChecked(
+      method, self,
+      [&](Py_ssize_t i) { return i < count ? PyTuple_GetItem(arguments, i) : nullptr; },
+      [&] { return AsFunction<PyCFunctionWithKeywords>(method.own)(self, arguments, keywords); });
 }
 
 template <size_t... kIndices>
 constexpr auto CheckedMethods(std::index_sequence<kIndices...> /*indices*/) {
-  return std::array<FastMethod, sizeof...(kIndices)>{
-      [](PyObject* self, PyObject* const* arguments, Py_ssize_t count, PyObject* keywords) {
-        return CallChecked(numpy_methods[kIndices], self, arguments, count, keywords);
-      }...};
+  return std::array{std::pair(&CheckedFastMethod<kIndices>, &CheckedTupleMethod<kIndices>)...};
 }
 
 // A method that this NumPy calls in another way is left as it is.
@@ -203,13 +315,39 @@ void SwapMethods(NumpyMethod::Of of, PyMethodDef* table) {
     for (size_t i = 0; i < numpy_methods.size(); ++i) {
       NumpyMethod& method = numpy_methods[i];
       if (method.of != of || std::strcmp(method.name, table->ml_name) != 0) continue;
-      if ((table->ml_flags & ~METH_KEYWORDS) != METH_FASTCALL) continue;
-      if (of == NumpyMethod::Of::kUfunc && (table->ml_flags & METH_KEYWORDS) == 0) continue;
-      // Without METH_KEYWORDS there is no last argument: it is passed on, and never looked at.
-      method.own = reinterpret_cast<FastMethod>(reinterpret_cast<void (*)()>(table->ml_meth));
-      table->ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(kChecked[i]));
+      const int way = table->ml_flags & ~METH_KEYWORDS;
+      const bool has_keywords = way != table->ml_flags;
+      // A ufunc's method must show its mask, if it can have one.
+      if (of == NumpyMethod::Of::kUfunc && has_keywords != (way == METH_FASTCALL)) continue;
+      if (way == METH_FASTCALL) {
+        method.own = std::exchange(table->ml_meth, AsFunction<PyCFunction>(kChecked[i].first));
+      } else if (way == METH_VARARGS || way == METH_NOARGS) {
+        method.own = std::exchange(table->ml_meth, AsFunction<PyCFunction>(kChecked[i].second));
+      }
     }
   }
+}
+
+// A single element leaves the array's memory for good, so to take it is to read it.
+PyObject* TakenFrom(PyObject* array, PyObject* result) {
+  if (result == nullptr || Guard() == nullptr) return result;
+  if (Py_TYPE(result) != reinterpret_cast<const NumpyArray*>(array)->descriptor->scalar) {
+    return CopiedFrom(array, result);
+  }
+  const std::optional<Elements> elements = ElementsOfArray(array);
+  if (elements && IsFill(reinterpret_cast<const NumpyScalar*>(result)->value, elements->type())) {
+    CheckNumpyRead(array, 0, nullptr, "ndarray.__getitem__");
+  }
+  return result;
+}
+
+PyObject* CheckedItem(PyObject* array, Py_ssize_t index) {
+  return TakenFrom(array, numpys_item(array, index));
+}
+
+PyObject* CheckedSubscript(PyObject* array, PyObject* index) {
+  CheckNumpyRead(index, 1, nullptr, "ndarray.__getitem__");
+  return TakenFrom(array, numpys_subscript(array, index));
 }
 
 PyMethodDef* MethodsOf(PyObject* type) {
@@ -235,6 +373,9 @@ void CheckNumpy(PyObject* module, PyObject* ufuncs) {
   SwapMethods(NumpyMethod::Of::kUfunc, MethodsOf(ufunc_type));
   SwapMethods(NumpyMethod::Of::kArray, MethodsOf(ndarray_type));
   SwapMethods(NumpyMethod::Of::kModule, definition->m_methods);
+  const auto& array_type = *reinterpret_cast<const PythonType*>(ndarray_type);
+  numpys_item = std::exchange(array_type.as_sequence->item, CheckedItem);
+  numpys_subscript = std::exchange(array_type.as_mapping->subscript, CheckedSubscript);
 }
 
 }  // namespace aliquot::python

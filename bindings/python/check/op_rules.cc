@@ -44,9 +44,11 @@ constexpr std::string_view kSaveNothing = "add sub neg cat stack clone copy _to_
 
 // Each element of the result comes from many of the input, which are read after it is written.
 constexpr std::string_view kBearNoOverlap =
-    "mm bmm mv matmul linalg_matmul linear _int_mm kron cross linalg_cross index index_select "
+    "mm bmm mv matmul linalg_matmul linalg_multi_dot chain_matmul _int_mm kron cross linalg_cross "
+    "index index_select "
     "gather take avg_pool?d max_pool?d_with_indices";
-constexpr std::string_view kBearOnlySelf = "addmm addbmm baddbmm addmv addr _addmm_activation";
+constexpr std::string_view kBearOnlySelf =
+    "addmm addbmm baddbmm addmv addr _addmm_activation linear";
 // They work on copies, or write only when they have read all.
 constexpr std::string_view kBearAnyOverlap =
     "linalg_* _linalg_* fft_* _fft_* cholesky* inverse dot vdot inner tensordot fill";

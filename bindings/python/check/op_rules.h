@@ -23,7 +23,7 @@ enum class Use : uint8_t {
 enum class Bears : uint8_t {
   kAnyOverlap,
   kTheSameTensor,  // Only if each index has one address in both.
-  kOnlySelf,       // As kTheSameTensor, for `self` alone.
+  kOnlySelf,       // As kTheSameTensor, for `self` or `bias` alone.
   kNoOverlap,
 };
 

@@ -69,6 +69,15 @@ std::optional<Elements> Operand::In(std::span<const std::byte> other_storage) co
   return elements.At(other_storage.data() + (elements.data() - storage.data()));
 }
 
+void WeakOperand::IfAlive(absl::FunctionRef<void(const Elements&)> visit) const {
+  auto in_storage = [&](std::span<const std::byte> storage) {
+    if (const std::optional<Elements> elements = operand.In(storage)) visit(*elements);
+  };
+  weak->WithStorage(&in_storage, [](void* context, std::span<const std::byte> storage) {
+    (*static_cast<decltype(in_storage)*>(context))(storage);
+  });
+}
+
 Imprint::Imprint(const Elements& tensor) {
   if (tensor.bytes() <= kImprintChunk) {
     tensor.ForEachRun([&](const std::byte* run, size_t bytes) {

@@ -1,6 +1,7 @@
 // A tensor that an op takes or returns.
 #pragma once
 
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -25,6 +26,14 @@ struct Operand {
   std::span<const std::byte> storage;
   bool shared;
   Elements elements;
+};
+
+// An operand after its call, which does not keep its memory. Using or dropping it may take the GIL.
+struct WeakOperand {
+  void IfAlive(absl::FunctionRef<void(const Elements&)> visit) const;
+
+  Operand operand;
+  std::unique_ptr<TorchWeakTensor> weak;
 };
 
 // Remembers what a tensor holds: a small one exactly, and a large one by a digest of each KiB.

@@ -13,7 +13,7 @@ namespace aliquot::python {
 
 struct SavedRecord {
   struct Tensor {
-    Candidate candidate;
+    WeakOperand candidate;
     int64_t version;
     Imprint imprint;
   };
@@ -30,16 +30,6 @@ using RecordPointer = std::shared_ptr<const SavedRecord>;
 
 const void* FamilyOf(const SavedRecord::Tensor& tensor) {
   return tensor.candidate.operand.identity.family;
-}
-
-template <typename Visit>
-void IfAlive(const Candidate& candidate, Visit visit) {
-  auto in_storage = [&](std::span<const std::byte> storage) {
-    if (const std::optional<Elements> elements = candidate.operand.In(storage)) visit(*elements);
-  };
-  candidate.weak->WithStorage(&in_storage, [](void* context, std::span<const std::byte> storage) {
-    (*static_cast<decltype(in_storage)*>(context))(storage);
-  });
 }
 
 // Records are dropped outside the lock, since that may take the GIL.
@@ -86,18 +76,18 @@ class SavedRecords {
 
 }  // namespace
 
-void RememberSaved(SavingCall call, std::vector<Candidate> candidates) {
+void RememberSaved(SavingCall call, std::vector<WeakOperand> candidates) {
   constexpr size_t kMostBytes = size_t{32} << 20;
   constexpr size_t kPyTorchsShare = 256;  // What a weak pointer keeps of a storage.
   auto record = std::make_shared<SavedRecord>(SavedRecord{std::move(call), LineInScript()});
   std::set<std::tuple<const void*, const void*, const std::byte*, size_t>> seen;
-  for (Candidate& candidate : candidates) {
+  for (WeakOperand& candidate : candidates) {
     const Operand& operand = candidate.operand;
     const auto [first, is_first] = seen.emplace(operand.identity.tensor, operand.identity.family,
                                                 operand.elements.data(), operand.elements.bytes());
     if (!is_first) continue;
     std::optional<Imprint> imprint;
-    IfAlive(candidate, [&](const Elements& elements) { imprint.emplace(elements); });
+    candidate.IfAlive([&](const Elements& elements) { imprint.emplace(elements); });
     if (!imprint) continue;
     record->held_bytes += sizeof(SavedRecord::Tensor) + kPyTorchsShare + imprint->held_bytes();
     const int64_t version = candidate.weak->Version();
@@ -118,7 +108,7 @@ BackwardNode::BackwardNode(std::string name, uint64_t thread, uint64_t sequence)
   if (!record_->call.is_users) return;
   for (size_t i = 0; i < progress_.size(); ++i) {
     const SavedRecord::Tensor& tensor = record_->tensors[i];
-    IfAlive(tensor.candidate, [&](const Elements& elements) {
+    tensor.candidate.IfAlive([&](const Elements& elements) {
       if (!tensor.imprint.FindChange(elements)) progress_[i] = Progress::kStorageIsSound;
     });
   }

@@ -12,12 +12,6 @@
 
 namespace aliquot::python {
 
-// A tensor that a call may have saved.
-struct Candidate {
-  Operand operand;
-  std::unique_ptr<TorchWeakTensor> weak;
-};
-
 struct SavingCall {
   std::string name;
   bool is_users = false;  // Its backward pass may change what it saved before it calls any op.
@@ -27,7 +21,7 @@ struct SavingCall {
 };
 
 // Remembers those that are still alive, as they are now. Thread-safe.
-void RememberSaved(SavingCall call, std::vector<Candidate> candidates);
+void RememberSaved(SavingCall call, std::vector<WeakOperand> candidates);
 void ForgetAllSaved();
 
 struct SavedRecord;

@@ -1,9 +1,12 @@
 #include "bindings/python/check/schema_check.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
+#include <map>
 
 #include "aliquot/allocator/status.h"
+#include "allocator/system/fork_safe_mutex.h"
 #include "bindings/python/check/checker.h"
 #include "bindings/python/check/op_rules.h"
 #include "bindings/python/check/unwritten.h"
@@ -33,10 +36,45 @@ std::span<const std::byte> SurroundingsOf(const Operand& operand) {
           elements.end() + std::min(kReach, std::to_address(whole.end()) - elements.end())};
 }
 
+// To PyTorch, two tensors on one storage are aliases even if they have no element in common.
+std::optional<ByteOffsets> SharedBytes(const Operand& result, const Operand& other) {
+  const Elements& own = result.elements;
+  const std::optional<ByteOffsets> common = own.Overlap(other.elements);
+  if (common || result.identity.storage != other.identity.storage) return common;
+  return ByteOffsets{own.begin() - own.data(), own.end() - own.data()};
+}
+
+// What each op returned last. Results are dropped outside the lock, since that may take the GIL.
+class LastResults {
+ public:
+  static LastResults& Get() {
+    static auto* const results = new LastResults;
+    return *results;
+  }
+
+  struct Entry {
+    WeakOperand result;
+    uint64_t time;
+  };
+
+  uint64_t Now() { return ++clock_; }
+
+  std::optional<Entry> Exchange(const std::string& op, WeakOperand result) {
+    const internal::Lock lock(mutex_);
+    std::optional<Entry>& last = results_[{op, result.operand.argument}];
+    return std::exchange(last, Entry{std::move(result), Now()});
+  }
+
+ private:
+  std::atomic<uint64_t> clock_ = 0;
+  internal::ForkSafeMutex mutex_;
+  std::map<std::pair<std::string, int>, std::optional<Entry>> results_ ALIQUOT_GUARDED_BY(mutex_);
+};
+
 }  // namespace
 
-SchemaCheck::SchemaCheck(const TorchSchema& schema, const std::vector<Operand>& inputs)
-    : schema_(schema) {
+SchemaCheck::SchemaCheck(const TorchCall& call, const std::vector<Operand>& inputs)
+    : schema_(*call.schema), follow_(call.follow), began_(LastResults::Get().Now()) {
   for (const Operand& input : inputs) {
     // Another process may write to shared memory at any time.
     if (input.shared || ContentsOf(input.elements) == Contents::kFreed) continue;
@@ -96,8 +134,10 @@ void SchemaCheck::Finish(const std::vector<Operand>& inputs, const std::vector<O
   const bool allocates = MatchesAny(schema_.name, "*empty* *alloc*");
   for (size_t i = 0; i < results.size(); ++i) {
     const Operand& result = results[i];
-    if (schema_.results[result.argument].aliased) continue;
-    if (CheckNoAlias(result, inputs, {results.data(), i}) && !allocates) {
+    if (schema_.results[result.argument].aliased) {
+      CheckDeclaredAlias(result, inputs);
+    } else if (CheckNoAlias(result, inputs, {results.data(), i}) && !allocates &&
+               CheckIsNew(result)) {
       CheckWritten(result, result.NameAsResult(schema_));
     }
   }
@@ -128,23 +168,44 @@ void SchemaCheck::CheckNeighbours(const Copy& copy) const {
 
 bool SchemaCheck::CheckNoAlias(const Operand& result, const std::vector<Operand>& inputs,
                                std::span<const Operand> earlier_results) const {
-  const auto report = [&](ByteOffsets bytes, const std::string& other) {
-    Report({"undeclared alias", result.elements, bytes, result.NameAsResult(schema_),
-            Text("share memory with ", other, ", which the op's schema does not declare")},
-           schema_.name);
-    return false;
-  };
   for (const Operand& input : inputs) {
-    if (const auto common = result.elements.Overlap(input.elements)) {
-      return report(*common, input.NameAsInput(schema_));
+    if (const auto common = SharedBytes(result, input)) {
+      return ReportAlias(result, *common, input.NameAsInput(schema_));
     }
   }
   for (const Operand& other : earlier_results) {
     if (const auto common = result.elements.Overlap(other.elements)) {
-      return report(*common, other.NameAsResult(schema_));
+      return ReportAlias(result, *common, other.NameAsResult(schema_));
     }
   }
   return true;
+}
+
+void SchemaCheck::CheckDeclaredAlias(const Operand& result,
+                                     const std::vector<Operand>& inputs) const {
+  const auto is_declared = [&](const Operand& input) {
+    return schema_.arguments[input.argument].aliased && SharedBytes(result, input);
+  };
+  if (std::ranges::none_of(inputs, is_declared)) CheckNoAlias(result, inputs, {});
+}
+
+bool SchemaCheck::CheckIsNew(const Operand& result) const {
+  const auto last = LastResults::Get().Exchange(
+      schema_.name, {result, std::unique_ptr<TorchWeakTensor>(follow_(result.identity))});
+  std::optional<ByteOffsets> common;
+  // An op may call itself, as its kernel for autograd does.
+  if (last && last->time < began_) {
+    last->result.IfAlive([&](const Elements& old) { common = result.elements.Overlap(old); });
+  }
+  return !common || ReportAlias(result, *common, "the result of its last call");
+}
+
+bool SchemaCheck::ReportAlias(const Operand& result, ByteOffsets bytes,
+                              const std::string& other) const {
+  Report({"undeclared alias", result.elements, bytes, result.NameAsResult(schema_),
+          Text("share memory with ", other, ", which the op's schema does not declare")},
+         schema_.name);
+  return false;
 }
 
 void SchemaCheck::CheckWritten(const Operand& output, std::string name) const {

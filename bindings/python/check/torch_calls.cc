@@ -52,7 +52,7 @@ class OpCheck {
     for (const Operand& input : inputs) CheckRead(input);
     if (rules_->makes_empty) carried_ = Contents::kUnwritten;
     if (rules_->bears != Bears::kAnyOverlap) FindOverlap(inputs);
-    if (!rules_->built_in) schema_check_.emplace(schema_, inputs);
+    if (!rules_->built_in) schema_check_.emplace(call, inputs);
   }
 
   const OpRules& rules() const { return *rules_; }
@@ -116,7 +116,8 @@ class OpCheck {
         // PyTorch converts an input of another type into a copy first.
         if (!bytes || written.elements.type().name != read.elements.type().name) continue;
         const bool mixed = rules_->bears == Bears::kNoOverlap ||
-                           (rules_->bears == Bears::kOnlySelf && read.argument != 0);
+                           (rules_->bears == Bears::kOnlySelf &&
+                            !MatchesAny(schema_.arguments[read.argument].name, "self bias"));
         if (!mixed && written.elements.data() == read.elements.data() &&
             written.elements.HasLayoutOf(read.elements)) {
           continue;
@@ -240,7 +241,7 @@ class CallFrame {
   CallFrame* const outer_;
   TorchWeakTensor* (*const follow_)(const TorchIdentity&);
   SavingCall saving_;
-  std::vector<Candidate> candidates_;
+  std::vector<WeakOperand> candidates_;
   std::optional<OpCheck> op_;
   std::optional<BackwardNode> own_node_;
   BackwardNode* node_ = nullptr;   // The one that is running.

@@ -1,8 +1,9 @@
 // Finds the elements of a tensor that were never written, or were freed, by the guard's fills.
 //
 // A fill is a NaN that no arithmetic makes, an impossible bool, and an absurd 64-bit integer. A
-// narrower integer can hold it by chance, so that counts only in a block that was made empty, and
-// only in a run that is too long for chance. A block that is known to be written is never scanned.
+// narrower integer can hold it by chance, so that counts only in a run that is too long for chance,
+// and below 32 bits, only in a block that was made empty. A block that is known to be written is
+// never scanned.
 #pragma once
 
 #include "allocator/guard/inspector.h"
@@ -19,6 +20,9 @@ Contents ContentsOf(const Elements& tensor);
 // the block is `new`: the rest of that is then nobody's.
 void SetContents(const Elements& tensor, Contents contents, bool is_new);
 void RaiseContents(const Elements& tensor, Contents contents);
+
+// Whether one element of two bytes or more holds a fill.
+bool IsFill(const std::byte* element, const ElementType& type);
 
 struct BadElements {
   ByteOffsets bytes;  // From the first of them to the last.

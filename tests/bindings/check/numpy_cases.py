@@ -31,6 +31,45 @@ def rows_stacked_on_an_empty_one():
 
 
 @case
+def unwritten_floats_that_became_integers():
+    r"""read of unwritten memory: bytes \[8, 20\) of input 0 \(int32\[5\].* in numpy.add.reduce"""
+    a = np.empty(5)
+    a[:2] = 1
+    with np.errstate(invalid="ignore"):
+        a.astype(np.int32).sum()  # Made, Caught
+
+
+@case
+def unwritten_bytes_that_were_copied():
+    r"""read of unwritten memory: .*uint8\[9\].* in numpy.not_equal"""
+    joined = np.concatenate([np.ones(3, np.uint8), np.empty(8, np.uint8)[[0, 1, 2, 3, 4, 5]]])
+    np.not_equal(joined.copy(), 0)  # Caught
+
+
+@case
+def one_unwritten_element_in_a_loop():
+    r"""read of unwritten memory: bytes \[16, 24\) .* in numpy.ndarray.__getitem__"""
+    steps = np.empty(3, int)  # Made
+    steps[:2] = 1
+    assert steps[0] == steps[1]
+    assert steps[2] > 0  # Caught
+
+
+@case
+def unwritten_mask():
+    r"""read of unwritten memory: .* input 1 \(bool\[4\].* in numpy.ndarray.__getitem__"""
+    np.ones((2, 4))[0, np.empty(4, bool)]  # Made, Caught
+
+
+@case
+def unwritten_input_of_a_library_function():
+    r"""read of unwritten memory: .* in numpy.subtract"""
+    a = np.empty(4, np.int32)  # Made
+    a[:3] = 1
+    np.diff(a)  # Caught
+
+
+@case
 def read_after_free():
     r"""read after free: bytes \[0, 24\) of input 1 .* in numpy.add"""
     a = np.arange(4)  # Made
@@ -55,6 +94,10 @@ def what_numpy_defines():
     assert a[:4].sum() == a.sum(where=mask) == np.where(mask, a, 0).sum() == 8
     assert (np.ma.masked_array(a, ~mask) * 2).sum() == 16
     np.full(100, 0x7FFA, np.int16).sum()
+    assert a[3] + a.copy()[[0, 1]].sum() + a.astype("f4")[:4].sum() == 14
+    gray = np.empty((9, 4), np.uint8)
+    gray[:] = 127
+    assert gray[:, 1].max() == 127
     b = np.ones((3, 3))
     np.matmul(b, b, out=b)
     b[1:] += b[:-1]
@@ -89,7 +132,7 @@ def kit():
         out[: len(x) // 8 * 8] = 1
 
     def trusts_scratch(x, out):
-        out[:] = [value > 0 for value in np.empty(len(x)).tolist()]
+        out[:] = [value > 0 for value in memoryview(np.empty(len(x)))]
 
     assert verdict(np.negative) == ""
     assert "with 'out' in the memory of 'x': gives other bytes [32, 64) of 'out'" in verdict(

@@ -146,6 +146,24 @@ def appends(x, cache, at):
     return cache
 
 
+@op("(Tensor(a) x, Tensor y) -> Tensor(a)")
+def views_the_other(x, y):
+    return y.view(-1)
+
+
+WORKSPACE = np.zeros(4, np.float32)
+
+
+@op("(Tensor x) -> Tensor")
+def reuses(x):
+    return torch.from_numpy(WORKSPACE).copy_(x)
+
+
+@op("(Tensor x, int depth) -> Tensor")
+def recurses(x, depth):
+    return recurses(x, depth - 1) if depth else x + 1
+
+
 @case
 def undeclared_write():
     r"""undeclared write: bytes \[8, 12\) of argument 'x' .* in planted::spoils"""
@@ -158,6 +176,21 @@ def undeclared_alias():
     r"""undeclared alias: bytes \[0, 12\) of the result .* argument 'x'.* in planted::views"""
     x = torch.ones(4)  # Made
     views(x)  # Caught
+
+
+@case
+def alias_of_another_argument_than_is_declared():
+    r"""undeclared alias: .* argument 'y'.* in planted::views_the_other"""
+    views_the_other(torch.ones(4), torch.ones(4))  # Made, Caught
+
+
+@case
+def result_overwrites_the_last_one():
+    r"""undeclared alias: .* the result of its last call.* in planted::reuses"""
+    reuses(torch.ones(4))
+    first = reuses(torch.ones(4))
+    reuses(torch.zeros(4))  # Caught
+    assert not first.any()
 
 
 @case
@@ -205,6 +238,7 @@ def ops_that_keep_to_their_schemas():
     doubles(torch.ones(4), whole[4:], 0)
     doubles(whole[4:], whole[:4], 0)
     doubles(whole, whole, 0)
+    recurses(recurses(whole, 1), 1)
     assert appends(whole[:4], cache, 0)[:1].sum() == 32
 
 
