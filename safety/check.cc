@@ -1,5 +1,6 @@
 #include "aliquot/safety/check.h"
 
+#include <algorithm>
 #include <ostream>
 
 #include "runtime/execute/body.h"
@@ -15,7 +16,7 @@ std::string_view NameOf(Hazard hazard) {
       "overwrites-own-input", "overwrites-alias", "recycled-while-live", "outside-slot",
       "wrong-owner",          "slot-not-written", "wrong-place",         "too-small",
       "stale-shapes",         "empty-part",       "unordered",           "result-differs",
-      "tensorflow-wiring",    "reads-past-input"};
+      "tensorflow-wiring",    "reads-past-input", "wrong-pass"};
   return kNames[static_cast<size_t>(hazard)];
 }
 
@@ -46,8 +47,21 @@ absl::StatusOr<CheckReport> CheckProgram(const Program& program, const ModelOpti
     if (report.findings.empty()) {
       ALIQUOT_RETURN_IF_ERROR(CompareRuns(program, options, feeds, report));
     }
+    if (report.findings.empty() && program.source != nullptr) {
+      ALIQUOT_RETURN_IF_ERROR(ComparePlanPasses(program, options, feeds, report));
+    }
     return report;
   });
+}
+
+void AddUp(CheckReport part, CheckReport& all) {
+  all.findings = std::move(part.findings);
+  all.nodes += part.nodes;
+  all.reads_proved += part.reads_proved;
+  all.unplanned_nodes += part.unplanned_nodes;
+  all.tensors_compared += part.tensors_compared;
+  all.passes_compared = std::max(all.passes_compared, part.passes_compared);
+  all.rounding_is_amplified |= part.rounding_is_amplified;
 }
 
 }  // namespace internal
@@ -59,16 +73,18 @@ absl::StatusOr<CheckReport> CheckSharing(const Model& model, const Feeds& feeds)
                                std::span<const Tensor* const> operands) -> absl::Status {
     ALIQUOT_ASSIGN_OR_RETURN(CheckReport stage,
                              internal::CheckProgram(program, state.options, operands));
-    all.nodes += stage.nodes;
-    all.reads_proved += stage.reads_proved;
-    all.unplanned_nodes += stage.unplanned_nodes;
-    all.tensors_compared += stage.tensors_compared;
-    all.findings = std::move(stage.findings);
+    internal::AddUp(std::move(stage), all);
     return all.findings.empty() ? absl::OkStatus() : absl::CancelledError();
   };
   const absl::Status status = state.VisitPrograms(feeds, check_stage);
   if (all.findings.empty() && !status.ok()) return status;
   return all;
+}
+
+absl::StatusOr<CheckReport> CheckSharing(const Model& model, const Feeds& feeds, Graph written) {
+  ALIQUOT_ASSIGN_OR_RETURN(CheckReport report, CheckSharing(model, feeds));
+  ALIQUOT_RETURN_IF_ERROR(internal::CompareLoadPasses(std::move(written), model, feeds, report));
+  return report;
 }
 
 }  // namespace aliquot

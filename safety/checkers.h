@@ -1,4 +1,4 @@
-// The two halves of CheckSharing. `feeds` has a tensor for each input that the program reads.
+// The parts of CheckSharing. `feeds` has a tensor for each input that the program reads.
 #pragma once
 
 #include <span>
@@ -19,8 +19,21 @@ CheckReport VerifyProgram(const Program& program, std::span<const Tensor* const>
 absl::Status CompareRuns(const Program& program, const ModelOptions& options,
                          std::span<const Tensor* const> feeds, CheckReport& report);
 
-// The first, and if it finds nothing, the second.
+// Compares the graph of a sound program with its source, and adds to `report`. Like
+// CompareLoadPasses, it does nothing if an op other than a collective has side effects.
+absl::Status ComparePlanPasses(const Program& program, const ModelOptions& options,
+                               std::span<const Tensor* const> feeds, CheckReport& report);
+
+// Those three in turn, until one finds something.
 absl::StatusOr<CheckReport> CheckProgram(const Program& program, const ModelOptions& options,
                                          std::span<const Tensor* const> feeds);
+
+// Adds the report on one more program to those on sound ones.
+void AddUp(CheckReport part, CheckReport& all);
+
+// Compares the graph that was loaded with the one `written`, unless `report` has faults other than
+// wrong passes, and adds to it.
+absl::Status CompareLoadPasses(Graph written, const Model& model, const Feeds& feeds,
+                               CheckReport& report);
 
 }  // namespace aliquot::internal

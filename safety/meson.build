@@ -1,7 +1,11 @@
 safety_sources = files(
   'check.cc',
   'differential.cc',
+  'graph_comparison.cc',
+  'interpreter.cc',
   'kernel_check.cc',
+  'pass_check.cc',
+  'rounding.cc',
   'shadow_memory.cc',
   'tensorflow_wiring.cc',
   'verifier.cc',

@@ -47,6 +47,7 @@ gtests = {
     'safety/check_test.cc',
     'safety/kernel_check_test.cc',
     'safety/kernels_test.cc',
+    'safety/pass_check_test.cc',
     'safety/random_graph.cc',
     'safety/stress_test.cc',
   )],

@@ -23,12 +23,15 @@ PassRegistry& ThePassRegistry() {
   return *registry;
 }
 
+thread_local const internal::PassNames* only_passes = nullptr;
+
 std::vector<Pass> PassesOf(Phase phase) {
   PassRegistry& registry = ThePassRegistry();
   const std::lock_guard lock(registry.mutex);
   std::vector<Pass> passes;
-  std::ranges::copy_if(registry.passes, std::back_inserter(passes),
-                       [&](const Pass& pass) { return pass.phase == phase; });
+  std::ranges::copy_if(registry.passes, std::back_inserter(passes), [&](const Pass& pass) {
+    return pass.phase == phase && (only_passes == nullptr || only_passes->contains(pass.name));
+  });
   return passes;
 }
 
@@ -86,6 +89,18 @@ std::string NamesOfLoadPasses() {
   }
   return names;
 }
+
+std::vector<Pass> AllPasses() {
+  PassRegistry& registry = ThePassRegistry();
+  const std::lock_guard lock(registry.mutex);
+  std::vector<Pass> passes = registry.passes;
+  std::ranges::stable_sort(passes, {}, &Pass::phase);
+  return passes;
+}
+
+OnlyPasses::OnlyPasses(const PassNames& names) : outer_(std::exchange(only_passes, &names)) {}
+
+OnlyPasses::~OnlyPasses() { only_passes = outer_; }
 
 }  // namespace internal
 }  // namespace aliquot

@@ -1,6 +1,8 @@
 // Runs the registered passes.
 #pragma once
 
+#include <set>
+
 #include "aliquot/runtime/pass.h"
 
 namespace aliquot::internal {
@@ -16,5 +18,23 @@ bool PassesHoldForOtherSizes();
 
 // Those of kLower and kSimplify, in order.
 std::string NamesOfLoadPasses();
+
+// In the order in which they run.
+std::vector<Pass> AllPasses();
+
+using PassNames = std::set<std::string>;
+
+// While it lives, the calling thread skips all other passes, in nested graphs too. `names` must
+// outlive it.
+class OnlyPasses {
+ public:
+  explicit OnlyPasses(const PassNames& names);
+  ~OnlyPasses();
+  OnlyPasses(const OnlyPasses&) = delete;
+  OnlyPasses& operator=(const OnlyPasses&) = delete;
+
+ private:
+  const PassNames* const outer_;
+};
 
 }  // namespace aliquot::internal

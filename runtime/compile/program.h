@@ -84,6 +84,7 @@ struct Instruction {
 // Immutable, and shared by concurrent steps. It points into itself, so it does not move.
 struct Program {
   Graph graph;
+  const Graph* source = nullptr;  // Before the passes that need shapes, if it is a model's plan.
   std::vector<Instruction> instructions;
   std::vector<Region> regions;
   std::vector<int> input_slots;  // One for each of the graph's inputs; -1 if nothing reads it.

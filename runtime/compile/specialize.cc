@@ -66,6 +66,7 @@ absl::StatusOr<Specialization> Specialize(const Graph& source, std::span<const F
   }
   ALIQUOT_ASSIGN_OR_RETURN(made.program, Compile(std::move(graph), options,
                                                  options.memory_limit ? 0 : allowance.free_bytes));
+  made.program->source = &source;
   PlanBytes bytes(source);
   if (kept != nullptr) {
     made.resizer = std::make_unique<Resizer>(*made.program, std::move(journal), source, forms);

@@ -6,6 +6,7 @@
 #include "aliquot/allocator/status.h"
 #include "aliquot/safety/check.h"
 #include "runtime/formats/model_file.h"
+#include "safety/checkers.h"
 #include "tools/model_options.h"
 #include "tools/state_steps.h"
 
@@ -24,13 +25,16 @@ void PrintJson(const Session& session, const CheckReport& report) {
                         {"begin", finding.begin},
                         {"end", finding.end},
                         {"reader", finding.reader},
-                        {"cause", finding.cause}});
+                        {"cause", finding.cause},
+                        {"pass", finding.pass}});
   }
   const Json json = {{"findings", std::move(findings)},
                      {"nodes", report.nodes},
                      {"reads_proved", report.reads_proved},
                      {"unplanned_nodes", report.unplanned_nodes},
                      {"tensors_compared", report.tensors_compared},
+                     {"passes_compared", report.passes_compared},
+                     {"rounding_is_amplified", report.rounding_is_amplified},
                      {"random_inputs", session.random_inputs}};
   std::cout << json.dump(-1, ' ', false, Json::error_handler_t::replace) << '\n';
 }
@@ -49,15 +53,37 @@ void PrintText(const Session& session, const CheckReport& report) {
               << " nodes whose shapes depend on values, which only the runs check\n";
   }
   std::cout << "  compared  " << report.tensors_compared << " tensors, with sharing on and off\n";
+  if (report.passes_compared > 0) {
+    std::cout << "  compared  the graph as written with what " << report.passes_compared
+              << " passes make of it\n";
+  }
+  if (report.rounding_is_amplified) {
+    std::cout
+        << "  rounding  is amplified: each node agrees with that graph, but the results do not\n";
+  }
   for (const std::string& name : session.random_inputs) {
     std::cout << "  input     " << Printable(name) << " was seeded random\n";
   }
 }
 
+absl::StatusOr<CheckReport> CheckWithState(Session& session, const Graph& written) {
+  ALIQUOT_ASSIGN_OR_RETURN(CheckReport report, CheckStateSteps(session));
+  ALIQUOT_RETURN_IF_ERROR(AdvanceFeeds(*session.state, session));
+  Feeds feeds = session.feeds;
+  for (const Model::Input& input : session.model.inputs()) {
+    absl::StatusOr<Tensor> held = session.state->Get(input.name);
+    if (held.ok()) feeds.emplace(input.name, *std::move(held));
+  }
+  ALIQUOT_RETURN_IF_ERROR(internal::CompareLoadPasses(written, session.model, feeds, report));
+  return report;
+}
+
 absl::StatusOr<Answer> Check(Session& session) {
   const ModelFlags& flags = session.flags;
-  absl::StatusOr<CheckReport> report =
-      session.state ? CheckStateSteps(session) : CheckSharing(session.model, session.feeds);
+  ALIQUOT_ASSIGN_OR_RETURN(Graph written, LoadGraph(flags, session.rank));
+  absl::StatusOr<CheckReport> report = session.state
+                                           ? CheckWithState(session, written)
+                                           : CheckSharing(session.model, session.feeds, written);
   ALIQUOT_RETURN_IF_ERROR(Annotate(report.status(), flags.path));
   std::vector<Finding>& findings = report->findings;
   // What these ask for comes from ordinary steps, which only a sound model may take.
@@ -65,9 +91,8 @@ absl::StatusOr<Answer> Check(Session& session) {
     ALIQUOT_RETURN_IF_ERROR(session.RunSteps().status());
   }
   if (internal::IsGraphDef(flags.path)) {
-    ALIQUOT_ASSIGN_OR_RETURN(Graph graph, LoadGraph(flags, session.rank));
     ALIQUOT_ASSIGN_OR_RETURN(const std::vector<Finding> wiring,
-                             CheckTensorFlowWiring(std::move(graph)));
+                             CheckTensorFlowWiring(std::move(written)));
     findings.insert(findings.end(), wiring.begin(), wiring.end());
     findings.resize(std::min(findings.size(), kMaxFindings));
   }
@@ -82,7 +107,8 @@ Action DefineCheck(CLI::App& command) {
 }
 
 const bool kCheck = RegisterCommand(
-    {"check", "Prove and test that the sharing of memory in a model is safe", 2, DefineCheck});
+    {"check", "Prove and test that a model's passes and its sharing of memory are safe", 2,
+     DefineCheck});
 
 }  // namespace
 }  // namespace aliquot::tools

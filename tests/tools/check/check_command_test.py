@@ -146,7 +146,10 @@ def test_the_hazard_cases_raise_nothing():
     for model in models:
         done = check(model, "--json")
         assert done.returncode == 0, done.stdout + done.stderr
-        assert json.loads(done.stdout)["reads_proved"] > 0
+        report = json.loads(done.stdout)
+        assert report["reads_proved"] > 0
+        assert report["passes_compared"] > 10
+        assert not report["rounding_is_amplified"]
 
 
 def constant(name, shape, dtype="DT_FLOAT", values="float_val: 1"):

@@ -30,6 +30,7 @@ enum class Hazard : uint8_t {
   kResultDiffers,       // A result changes with sharing, though the node does not work in place.
   kTensorFlowWiring,    // TensorFlow would run a hand-wired scope or reservation wrongly.
   kReadsPastInput,      // A result depends on the bytes before or after an input.
+  kWrongPass,           // A pass changes a result by more than rounding.
 };
 
 // A name that does not change, such as "overwrites-alias".
@@ -46,6 +47,7 @@ struct Finding {
   int64_t end = 0;
   std::string reader;  // The node that reads them wrong, or "the caller".
   std::string cause;   // A clause with the node as its subject.
+  std::string pass;    // The one that is wrong.
 };
 
 // A few indented lines, with no newline at the end.
@@ -59,15 +61,23 @@ struct CheckReport {
   int64_t reads_proved = 0;
   int64_t unplanned_nodes = 0;   // Their shapes depend on values, so only the runs check them.
   int64_t tensors_compared = 0;  // Zero if the plan is faulty, since it is then not run.
+  int64_t passes_compared = 0;   // Zero after other findings, or if a user's op has side effects.
+  // The outputs differ from those of the graph as written, though each node agrees within rounding.
+  bool rounding_is_amplified = false;
 };
 
 // Proves that in the plan for these feeds each read sees the write that it should. Then runs the
 // model with its sharing and with none, compares every node's outputs bit for bit, and checks that
-// each kernel wrote all of its outputs and nothing else.
+// each kernel wrote all of its outputs and nothing else. Last, it compares the results with and
+// without the passes that see shapes, and names the first pass and node at which they part.
 //
-// Kernels run two to five times, on copies of the feeds. No other thread may use the model
+// Kernels run four to six times, and more if something is wrong. No other thread may use the model
 // meanwhile. Fails if the feeds are wrong, memory runs out, or a kernel returns an error.
 absl::StatusOr<CheckReport> CheckSharing(const Model& model, const Feeds& feeds);
+
+// The same, with the passes that run at load too. `written` is the graph that the model was made
+// of.
+absl::StatusOr<CheckReport> CheckSharing(const Model& model, const Feeds& feeds, Graph written);
 
 // Finds the scopes and reservations of an imported GraphDef that TensorFlow would run wrongly,
 // refuse or crash on, though aliquot may cope. Fails if the graph is malformed.
