@@ -19,6 +19,7 @@ runtime_sources += files(
   'dnn/product.cc',
   'dnn/tied_table.cc',
   'dnn/safeguards.cc',
+  'dnn/signal_convolution.cc',
   'elementwise/activation.cc',
   'elementwise/arithmetic.cc',
   'elementwise/cast.cc',

@@ -1,5 +1,6 @@
 // Conv and ConvTranspose on plain tensors, and _Conv, which packing.cc makes of most of them.
 #include "ops/dnn/onednn.h"
+#include "ops/dnn/signal_convolution.h"
 #include "ops/elementwise/activation.h"
 #include "ops/support/bands.h"
 #include "ops/support/cuts.h"
@@ -42,6 +43,7 @@ absl::StatusOr<std::pair<Problem, Shape>> PlainProblem(const PrepareContext& nod
 
 absl::StatusOr<Kernel> PrepareConv(PrepareContext& node) {
   ALIQUOT_ASSIGN_OR_RETURN(const auto made, PlainProblem(node, Form::kPlainConv));
+  if (made.first.size.size() == 1) return PrepareSignalConvolution(node, made.first, made.second);
   return PreparePrimitive(node, made.first, made.second);
 }
 

@@ -41,6 +41,8 @@ double Evaluate(Activation activation, double x) {
     case Function::kFloor: return std::floor(x);
     case Function::kCeil: return std::ceil(x);
     case Function::kRound: return std::nearbyint(x);
+    case Function::kSin: return std::sin(x);
+    case Function::kCos: return std::cos(x);
   }
   // clang-format on
   return x;
@@ -57,6 +59,7 @@ const std::map<std::string, Definition, std::less<>>& Definitions() {
   static const auto* const definitions = new std::map<std::string, Definition, std::less<>>{
       {"Abs", {{Function::kAbs}}},
       {"Ceil", {{Function::kCeil}}},
+      {"Cos", {{Function::kCos}}},
       {"Elu", {{Function::kElu, 1, 1}, {{"alpha", 1.0f}}}},
       {"Erf", {{Function::kErf}}},
       {"Exp", {{Function::kExp}}},
@@ -71,6 +74,7 @@ const std::map<std::string, Definition, std::less<>>& Definitions() {
       {"Round", {{Function::kRound}}},
       {"Selu", {{Function::kElu}, {{"alpha", 1.6732632f}, {"gamma", 1.0507010f}}, "gamma"}},
       {"Sigmoid", {{Function::kSigmoid}}},
+      {"Sin", {{Function::kSin}}},
       {"Sqrt", {{Function::kSqrt}}},
       {"Tanh", {{Function::kTanh}}},
       {"_Silu", {{Function::kSilu}}},
@@ -150,8 +154,6 @@ void RegisterActivations() {
   }
   RegisterElementwise("Clip", {1, 3}, {}, ClipLoop);
   RegisterElementwise<1>("Log", Reals(), [](auto x) { return std::log(x); });
-  RegisterElementwise<1>("Sin", Reals(), [](auto x) { return std::sin(x); });
-  RegisterElementwise<1>("Cos", Reals(), [](auto x) { return std::cos(x); });
   RegisterElementwise<1>("IsNaN", Reals(), [](auto x) { return std::isnan(x); });
   RegisterElementwise<1>("Not", Bools(), [](bool x) { return !x; });
   RegisterElementwise<1>("Softsign", Reals(), [](auto x) { return x / (1 + std::abs(x)); });

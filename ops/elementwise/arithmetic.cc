@@ -78,6 +78,16 @@ void RegisterVectorized(std::string name, Arithmetic arithmetic, Function functi
 }
 
 absl::StatusOr<ElementLoop> PowLoop(const PrepareContext& node) {
+  if (CheckInputTypes(node, DType::kFloat32).ok()) {
+    return ElementLoop{
+        DType::kFloat32,
+        [any = LoopOf<float, float>(Power<float, float>).run](const ElementRun& run) {
+          const float* x = run.input<float>(0);
+          float* y = reinterpret_cast<float*>(run.output);
+          if (run.steps[1] != 0 || *run.input<float>(1) != 2) return any(run);
+          simd::Combine(Arithmetic::kMul, x, run.steps[0], x, run.steps[0], y, run.count);
+        }};
+  }
   return Dispatch(Numbers(), node.input(0).dtype, [&]<typename T>(T) {
     return Dispatch(Numbers(), node.input(1).dtype, []<typename Exponent>(Exponent) {
       return LoopOf<T, Exponent>(Power<T, Exponent>);

@@ -172,7 +172,7 @@ class Narrower {
                                  shape, to.Times(x->inputs[1], weight.scale), to[2]));
       return true;
     }
-    return shape.rank() == 4 && ConvolveInFloats(to, weight, shape);
+    return shape.rank() >= 3 && shape.elements() > 0 && ConvolveInFloats(to, weight, shape);
   }
 
   // The codes go through the packing of any other weights, and WidenPackedWeights does the rest. A

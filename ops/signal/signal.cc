@@ -8,6 +8,12 @@
 namespace aliquot::ops {
 namespace {
 
+// Exporters write a phase as atan(imag / real) + (imag > 0 ? π : -π). Where `imag` is exactly 0, as
+// in a real signal's first bin, that gives NaN or -π, but the model was trained on atan2's π.
+float AboveTheCut(float imaginary) {
+  return imaginary == 0 ? std::numeric_limits<float>::min() : imaginary;
+}
+
 absl::StatusOr<Kernel> PrepareStft(PrepareContext& node) {
   const auto& [dtype, shape, layout] = node.input(0);
   if (dtype != DType::kFloat32) return UnsupportedType(dtype);
@@ -31,7 +37,8 @@ absl::StatusOr<Kernel> PrepareStft(PrepareContext& node) {
   const int64_t frames = (samples - length) / step + 1;
   const int64_t bins = node.attribute<int64_t>("onesided") != 0 ? length / 2 + 1 : length;
   node.SetOutput(0, dtype, {shape[0], frames, bins, 2});
-  using Complex = std::complex<float>;
+  // In floats, the phase of a weak bin would be noise.
+  using Complex = std::complex<double>;
   node.SetScratchBytes(2 * length * sizeof(Complex));
   return Kernel([=](KernelContext& context) -> absl::Status {
     ALIQUOT_ASSIGN_OR_RETURN(Tensor * y, context.AllocateOutput(0));
@@ -39,15 +46,18 @@ absl::StatusOr<Kernel> PrepareStft(PrepareContext& node) {
     auto* frame = reinterpret_cast<Complex*>(context.scratch().data());
     Complex* spectrum = length > 1 ? frame + length : frame;
     float* out = y->data<float>();
-    Eigen::FFT<float> fft;
+    Eigen::FFT<double> fft;
     for (int64_t index = 0; index < y->shape()[0] * frames; ++index) {
       const float* x = context.input(0).data<float>() +
                        (index / frames * samples + index % frames * step) * parts;
       for (int64_t i = 0; i < length; ++i, x += parts) {
-        frame[i] = Complex(x[0], parts == 2 ? x[1] : 0) * (weights != nullptr ? weights[i] : 1.0f);
+        frame[i] = Complex(x[0], parts == 2 ? x[1] : 0) * (weights != nullptr ? weights[i] : 1.0);
       }
       if (length > 1) fft.fwd(spectrum, frame, length);
-      out = std::copy_n(reinterpret_cast<const float*>(spectrum), 2 * bins, out);
+      for (const Complex bin : std::span(spectrum, bins)) {
+        *out++ = static_cast<float>(bin.real());
+        *out++ = AboveTheCut(static_cast<float>(bin.imag()));
+      }
     }
     return absl::OkStatus();
   });

@@ -34,6 +34,8 @@ enum class Function : uint8_t {
   kFloor,
   kCeil,
   kRound,
+  kSin,
+  kCos,
 };
 
 struct Activation {

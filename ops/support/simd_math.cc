@@ -9,6 +9,8 @@
 #define HWY_TARGET_INCLUDE "ops/support/simd_math.cc"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
+// After those two, once for each target.
+#include <hwy/contrib/math/math-inl.h>
 
 HWY_BEFORE_NAMESPACE();
 namespace aliquot::ops::simd::HWY_NAMESPACE {
@@ -109,6 +111,31 @@ HWY_INLINE V GeluTanh(V x) {
   return hn::Mul(x, Sigmoid(hn::Mul(x, Polynomial(hn::Mul(x, x), 1.59576912f, 0.07135482f))));
 }
 
+// Highway's sine and cosine hold only up to this size, so larger angles go one by one.
+constexpr float kMaxAngle = 39000;
+
+HWY_NOINLINE V MendLargeAngles(V x, V result, bool cosine) {
+  float angles[kMaxLanes];
+  float results[kMaxLanes];
+  hn::StoreU(x, D(), angles);
+  hn::StoreU(result, D(), results);
+  for (int64_t i = 0; i < Width(); ++i) {
+    if (std::abs(angles[i]) <= kMaxAngle) continue;
+    results[i] = cosine ? std::cos(angles[i]) : std::sin(angles[i]);
+  }
+  return hn::LoadU(D(), results);
+}
+
+void Sine(const float* from, bool cosine, float* y, int64_t count) {
+  ForEachVector(count, [=](auto load, auto store) HWY_ATTR {
+    const V x = load(from);
+    const auto is_small = hn::Le(hn::Abs(x), All(kMaxAngle));
+    const V small = hn::IfThenElseZero(is_small, x);
+    const V result = cosine ? hn::Cos(D(), small) : hn::Sin(D(), small);
+    store(hn::AllTrue(D(), is_small) ? result : MendLargeAngles(x, result, cosine), y);
+  });
+}
+
 void Activate(Activation activation, const float* from, float* y, int64_t count) {
   const V alpha = All(activation.alpha);
   const V beta = All(activation.beta);
@@ -142,6 +169,9 @@ void Activate(Activation activation, const float* from, float* y, int64_t count)
     ALIQUOT_CASE(kFloor, hn::Floor(x));
     ALIQUOT_CASE(kCeil, hn::Ceil(x));
     ALIQUOT_CASE(kRound, hn::Round(x));
+    case Function::kSin:
+    case Function::kCos:
+      return Sine(from, activation.function == Function::kCos, y, count);
   }
 #undef ALIQUOT_CASE
 }

@@ -337,6 +337,45 @@ def test_einsum_signals_and_selections(graph):
     )
 
 
+def test_convolutions_along_one_axis(graph):
+    x = graph.feed(graph.normal(2, 66, 201))
+    outputs = []
+    for channels, taps, attributes in [
+        (300, 5, {"pads": [2, 9]}),
+        (6, 4, {"strides": [3], "dilations": [2], "pads": [1, 0], "group": 3}),
+        (66, 3, {"group": 66, "strides": [2], "pads": [1, 1]}),
+        (45, 16, {"strides": [8], "auto_pad": "SAME_UPPER"}),
+    ]:
+        groups = attributes.get("group", 1)
+        bias = graph.normal(channels) if taps > 3 else ""
+        outputs += [
+            graph.Conv(x, graph.normal(channels, 66 // groups, taps), bias, **attributes),
+            graph.ConvTranspose(x, graph.normal(66, channels // groups, taps), bias, **attributes),
+        ]
+    graph.check(outputs)
+
+
+def test_sines_of_any_angle(graph):
+    angles = graph.normal(7, 301) * np.logspace(-3, 9, 7, dtype=np.float32)[:, None]
+    x, exact = graph.feed(angles.T.copy()), angles.T.astype(float)
+    expected = [function(exact).astype(np.float32) for function in (np.sin, np.cos)]
+    graph.check([graph.Sin(x), graph.Cos(x)], expected, tolerance=1e-6)
+
+
+def test_an_exported_phase_is_that_of_atan2(graph):
+    frames = np.float32([[-0.3] * 6, [0.0] * 6, [1, -2, 0.5, -3, 0, 1]])
+    spectrum = graph.STFT(graph.feed(frames.reshape(1, -1, 1)), 6, "", 6)
+    real, imaginary = (graph.Gather(spectrum, part, axis=3) for part in (0, 1))
+    zero, pi = np.float32(0), np.float32(np.pi)
+    turn = graph.Where(graph.Greater(imaginary, zero), pi, -pi)
+    slope = graph.Atan(graph.Div(imaginary, real))
+    graph.save([graph.Add(slope, graph.Where(graph.Less(real, zero), turn, zero))])
+    phase = graph.explain(1)["y"][0][0]
+    assert np.isfinite(phase).all()
+    assert phase[0, 0] == pytest.approx(np.pi)
+    np.testing.assert_allclose(phase[2, :3], np.angle(np.fft.rfft(frames[2]))[:3], atol=1e-6)
+
+
 @pytest.mark.parametrize(
     "op, dtype, weights",
     [("Conv", np.float64, [(2, 3, 1, 1)]), ("Softmax", np.int32, []), ("Sqrt", np.uint8, [])],
