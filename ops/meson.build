@@ -12,6 +12,7 @@ runtime_sources += files(
   'control/nested.cc',
   'dnn/blocked.cc',
   'dnn/convolution.cc',
+  'dnn/direct.cc',
   'dnn/matmul.cc',
   'dnn/normalization.cc',
   'dnn/onednn.cc',
@@ -99,6 +100,7 @@ runtime_deps += [
 simd_sources = files(
   'attention/loops.cc',
   'quantized/simd_narrow.cc',
+  'support/simd_convolution.cc',
   'support/simd_image.cc',
   'support/simd_math.cc',
   'support/simd_product.cc',

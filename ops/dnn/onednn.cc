@@ -8,9 +8,11 @@
 #include <oneapi/dnnl/dnnl.hpp>
 
 #include "allocator/system/fork_safe_mutex.h"
+#include "ops/dnn/direct.h"
 #include "ops/dnn/product.h"
 #include "ops/dnn/safeguards.h"
 #include "ops/elementwise/activation.h"
+#include "ops/support/simd_convolution.h"
 #include "ops/support/simd_product.h"
 #include "ops/support/strided.h"
 #include "ops/support/support.h"
@@ -351,6 +353,10 @@ bool CanFuse(Activation activation) {
 std::shared_ptr<const Primitive> Primitive::For(const Problem& problem) {
   if (problem.form == Form::kProduct || problem.form == Form::kPackedProduct) {
     return std::make_shared<ProductPrimitive>(problem);
+  }
+  if ((problem.form == Form::kBlockedConv || problem.form == Form::kFirstConv) &&
+      BlockSize() == simd::ConvolutionLanes()) {
+    return DirectConvolution(problem);
   }
   return internal::CodeCache::Find<GeneratedPrimitive>(CodeKey(problem), [&] {
     return WithSafeguards(

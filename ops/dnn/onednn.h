@@ -1,5 +1,5 @@
-// Convolutions in float32 by oneDNN, and matrix products by product.h, behind one interface. The
-// differences between oneDNN's versions stay in onednn.cc.
+// Convolutions in float32, by direct.h or oneDNN, and matrix products by product.h, behind one
+// interface. The differences between oneDNN's versions stay in onednn.cc.
 #pragma once
 
 #include <memory>
