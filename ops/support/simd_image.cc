@@ -15,7 +15,9 @@ namespace aliquot::ops::simd::HWY_NAMESPACE {
 namespace hn = hwy::HWY_NAMESPACE;
 
 // kCount outputs side by side whose windows have one size, so that their sums overlap in time.
-template <bool kAverage, int kCount, typename D>
+// The processor's maximum may lose a NaN, but the sum does not. Only if that is NaN are the maxima
+// found again, by comparison.
+template <bool kAverage, int kCount, bool kCompares = false, typename D>
 HWY_INLINE void PoolPixels(D d, const PoolPlane& plane, const float* x, const Taps& row,
                            const Taps* columns, float* y) {
   const int64_t lanes = plane.lanes;
@@ -24,21 +26,27 @@ HWY_INLINE void PoolPixels(D d, const PoolPlane& plane, const float* x, const Ta
   const int64_t column_step = plane.column_dilation * lanes;
   const int64_t width = columns[0].count;
   const int64_t corner = (row.first * plane.width + columns[0].first) * lanes;
-  // The maximum is by comparison, so that a NaN is never lost.
   const auto add = [](auto a, auto b) HWY_ATTR {
-    return kAverage ? hn::Add(a, b) : hn::IfThenElse(hn::Or(hn::Gt(a, b), hn::IsNaN(a)), a, b);
+    if constexpr (kCompares) return hn::IfThenElse(hn::Or(hn::Gt(a, b), hn::IsNaN(a)), a, b);
+    return kAverage ? hn::Add(a, b) : hn::Max(a, b);
   };
+  auto sum = hn::Zero(d);
   for (int64_t lane = 0; lane < lanes; lane += static_cast<int64_t>(hn::Lanes(d))) {
     auto r0 = hn::Set(d, kAverage ? 0 : -kInfinity), r1 = r0, r2 = r0, r3 = r0;
     for (int64_t i = 0; i < row.count; ++i) {
       for (int64_t j = 0; j < width; ++j) {
         const float* at = x + corner + lane + i * row_step + j * column_step;
-        r0 = add(r0, hn::LoadU(d, at));
+        auto seen = hn::LoadU(d, at);
+        r0 = add(r0, seen);
         if constexpr (kCount == 4) {
-          r1 = add(r1, hn::LoadU(d, at + spacing));
-          r2 = add(r2, hn::LoadU(d, at + 2 * spacing));
-          r3 = add(r3, hn::LoadU(d, at + 3 * spacing));
+          const auto x1 = hn::LoadU(d, at + spacing), x2 = hn::LoadU(d, at + 2 * spacing);
+          const auto x3 = hn::LoadU(d, at + 3 * spacing);
+          r1 = add(r1, x1);
+          r2 = add(r2, x2);
+          r3 = add(r3, x3);
+          seen = hn::Add(hn::Add(seen, x1), hn::Add(x2, x3));
         }
+        sum = hn::Add(sum, seen);
       }
     }
     const auto store = [&](auto result, int index) HWY_ATTR {
@@ -52,6 +60,10 @@ HWY_INLINE void PoolPixels(D d, const PoolPlane& plane, const float* x, const Ta
       store(r2, 2);
       store(r3, 3);
     }
+  }
+  if constexpr (!kAverage && !kCompares) {
+    if (HWY_LIKELY(hn::AllFalse(d, hn::IsNaN(sum)))) return;
+    PoolPixels<false, kCount, true>(d, plane, x, row, columns, y);
   }
 }
 
