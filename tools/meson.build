@@ -1,7 +1,8 @@
 command_sources = files(
   'check/check_command.cc',
   'command.cc',
-  'demo.cc',
+  'demo/demo.cc',
+  'demo/networks.cc',
   'dispatch.cc',
   'explanation.cc',
   'model_options.cc',

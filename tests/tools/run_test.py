@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 
 import numpy as np
@@ -96,7 +97,14 @@ def test_names_the_cause(aliquot, words, status, cause):
     assert cause in done.stderr
 
 
-def test_the_demo_gives_the_same_bits_with_sharing_off_and_on(aliquot):
+def test_each_scene_of_the_demo_takes_a_smaller_process_for_the_same_outputs(aliquot):
     done = aliquot("demo")
-    assert done.returncode == 0
-    assert "the same, bit for bit" in done.stdout
+    assert done.returncode == 0, done.stderr
+    row = r" +(\d+) MiB +([\d.]+) MiB +[\d.]+ ms\n"
+    verdict = "  The outputs (?:are the same, bit for bit|differ only by rounding)"
+    scenes = re.findall(f"plain:.*?{row}  sharing:.*?{row}{verdict}", done.stdout)
+    cache, image, batch = np.array(scenes, float)
+    # At least one of the two caches of 32 MiB, and one of the two layers of 112.
+    for (plain, _, sharing, _), least_saved in ((cache, 25), (image, 112), (batch, 32)):
+        assert 0 < sharing < plain - least_saved
+    assert cache[1] >= 32 and batch[1] > 100 and cache[3] < 0.1 and batch[3] < 0.1
