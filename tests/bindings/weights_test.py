@@ -203,7 +203,7 @@ def test_a_cache_that_cannot_be_written_costs_a_warning(small, command, tmp_path
 
 
 def test_a_model_counts_towards_the_limit_and_the_trace_of_its_process(
-    run, decoder, command, build
+    run, decoder, build, tmp_path
 ):
     script = """
     try:
@@ -219,6 +219,8 @@ def test_a_model_counts_towards_the_limit_and_the_trace_of_its_process(
     """
     run(PRELUDE + script, "--memory-limit", "32M", args=[decoder[0]], status=7)
     run(PRELUDE + script, "--memory-limit", "100M", "--trace", "t", args=[decoder[0]], status=8)
+    summary = [build / "aliquot", "trace", "summary", tmp_path / "t", "--json"]
+    assert json.loads(subprocess.check_output(summary))["peak_bytes"] > decoder[1]["table"].nbytes
 
 
 def test_stats_still_unpack_as_five_counts(small):
