@@ -3,10 +3,11 @@
 
     PYTHONPATH=build/python compare_runtimes.py MODEL.onnx... [--threads N] [--chart FILE.svg]
 
-Each runtime loads and runs a model through its Python package, in a new process, and all are
+Each runtime loads and runs a model through its Python package, in a process of its own, and all are
 measured alike, in MiB: `peak` is the most that the whole process had resident, `grown` is that
-above its imports, and `private` is its anonymous memory at the end. The runtimes take turns for
-several rounds, and the best of each figure counts.
+above its imports and inputs, and `private` is the anonymous memory that it has gained at the end.
+`counted` is the sum of the sizes that aliquot reports. The processes take turns at short runs of
+steps, and the fastest step counts. On one thread times are CPU time.
 
 Beside each model lies an .npz file with its inputs by name. If that lacks the expected outputs,
 ONNX Runtime's stand in for them. The exit status is 1 if a runtime's outputs are off.
@@ -14,14 +15,14 @@ ONNX Runtime's stand in for them. The exit status is 1 if a runtime's outputs ar
 
 import argparse
 import importlib
-import json
+import multiprocessing
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,29 +30,37 @@ import numpy as np
 
 BASELINE = "ONNX Runtime"
 CACHED = "aliquot --cache-dir"
+COUNTED = ["weight_bytes", "state_bytes", "cache_bytes", "arena_bytes", "unplanned_bytes"]
+MIB = 1 << 20
 Arrays = dict[str, Any]
-Step = Callable[[Arrays], list[Any]]
+Step = Callable[[Arrays], tuple[list[Any], float]]  # Gives the outputs, and the MiB it reports.
 
 
 class Trial(NamedTuple):
-    model: str
-    folder: str  # Has the inputs and the cache, and gets the outputs.
+    model: Path
+    inputs: list[str]
+    cache: str
     threads: int
-    seconds: float
 
 
 class Figures(NamedTuple):
     peak: float
     grown: float
     private: float
+    counted: float
     load_ms: float
     step_ms: float
 
 
 def load_aliquot(aliquot: Any, trial: Trial, prefer: str = "speed", cached: bool = False) -> Step:
-    cache = f"{trial.folder}/cache" if cached else None
+    cache = trial.cache if cached else None
     model = aliquot.Model(trial.model, threads=trial.threads, prefer=prefer, cache_dir=cache)
-    return lambda inputs: list(model.run(inputs).values())
+
+    def step(inputs: Arrays) -> tuple[list[Any], float]:
+        outputs = model.run(inputs)
+        return list(outputs.values()), sum(getattr(outputs.stats, key) for key in COUNTED) / MIB
+
+    return step
 
 
 def load_onnxruntime(onnxruntime: Any, trial: Trial, arena: bool = True) -> Step:
@@ -59,14 +68,14 @@ def load_onnxruntime(onnxruntime: Any, trial: Trial, arena: bool = True) -> Step
     options.intra_op_num_threads = trial.threads
     options.enable_cpu_mem_arena = options.enable_mem_pattern = arena
     session = onnxruntime.InferenceSession(trial.model, options, ["CPUExecutionProvider"])
-    return lambda inputs: list(session.run(None, inputs))
+    return lambda inputs: (session.run(None, inputs), np.nan)
 
 
 def load_openvino(openvino: Any, trial: Trial) -> Step:
     settings = {"INFERENCE_NUM_THREADS": trial.threads, "INFERENCE_PRECISION_HINT": "f32"}
     settings |= {"ENABLE_HYPER_THREADING": True, "ENABLE_CPU_PINNING": False}
     request = openvino.Core().compile_model(trial.model, "CPU", settings).create_infer_request()
-    return lambda inputs: list(request.infer(inputs, share_inputs=True).values())
+    return lambda inputs: (list(request.infer(inputs, share_inputs=True).values()), np.nan)
 
 
 # The module that holds each runtime's code, and how to load a model with its package.
@@ -85,36 +94,53 @@ def status_mib(key: str) -> float:
     return int(Path("/proc/self/status").read_text().split(f"{key}:")[1].split()[0]) / 1024
 
 
-def measure(runtime: str, trial: Trial) -> Figures:
-    """Runs in the new process."""
+def serve(runtime: str, trial: Trial, parent: Connection) -> None:
+    """Loads the model, runs steps for as many seconds as it is sent, and reports when sent None."""
     module, load = RUNTIMES[runtime]
     importlib.import_module(module)
-    inputs = dict(np.load(f"{trial.folder}/inputs.npz"))
-    imports = status_mib("VmRSS")
-    start = time.perf_counter()
+    clock = time.process_time if trial.threads == 1 else time.perf_counter
+    with np.load(trial.model.with_suffix(".npz")) as data:
+        inputs = {name: data[name] for name in trial.inputs}
+    resident, anonymous = status_mib("VmRSS"), status_mib("RssAnon")
+    start = clock()
     step = load(sys.modules[module.partition(".")[0]], trial)
-    load_seconds = time.perf_counter() - start
-    seconds: list[float] = []
+    load_ms, step_ms = 1000 * (clock() - start), np.inf
     outputs: list[Any] = []
-    while len(seconds) < 3 or sum(seconds[1:]) < trial.seconds:
-        outputs.clear()
-        start = time.perf_counter()
-        outputs = step(inputs)
-        seconds.append(time.perf_counter() - start)
-    peak, private = status_mib("VmHWM"), status_mib("RssAnon")
-    np.savez(f"{trial.folder}/outputs.npz", *outputs)
-    return Figures(peak, peak - imports, private, load_seconds * 1000, min(seconds) * 1000)
+    while (seconds := parent.recv()) is not None:
+        end = clock() + seconds
+        while True:
+            outputs.clear()
+            start = clock()
+            outputs, counted = step(inputs)
+            step_ms = min(step_ms, 1000 * (clock() - start))
+            if clock() >= end:
+                break
+        parent.send(None)
+    peak, private = status_mib("VmHWM"), status_mib("RssAnon") - anonymous
+    figures = Figures(peak, peak - resident, private, counted, load_ms, step_ms)
+    parent.send((figures, [np.asarray(output) for output in outputs]))
 
 
-def run(runtime: str, trial: Trial) -> tuple[Figures, list[Any]] | None:
-    """None if the runtime fails, whose last words are shown."""
-    command = [sys.executable, __file__, "--measure", runtime, json.dumps(trial)]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode != 0:
-        print(f"{runtime} failed: {done.stderr.strip()[-200:]}", file=sys.stderr)
-        return None
-    figures = Figures(*json.loads(done.stdout.splitlines()[-1]))
-    return figures, list(np.load(f"{trial.folder}/outputs.npz").values())
+def take_turns(names: list[str], trial: Trial, turns: list[float]) -> dict[str, Any]:
+    """The figures and outputs of each runtime. One that fails shows why, and is left out."""
+    context = multiprocessing.get_context("spawn")
+    servers: dict[str, Connection] = {}
+    replies: dict[str, Any] = dict.fromkeys(names)
+    for seconds in [*turns, None]:
+        for name in list(replies):
+            if name not in servers:
+                servers[name], theirs = context.Pipe()
+                context.Process(target=serve, args=(name, trial, theirs), daemon=True).start()
+                theirs.close()
+            try:
+                servers[name].send(seconds)
+                replies[name] = servers[name].recv()
+            except (EOFError, OSError):
+                print(f"{name} failed on {trial.model}", file=sys.stderr)
+                del replies[name]
+    for process in multiprocessing.active_children():
+        process.join()
+    return replies
 
 
 def relative_error(outputs: list[Any], expected: list[Any]) -> float:
@@ -130,39 +156,40 @@ def relative_error(outputs: list[Any], expected: list[Any]) -> float:
 
 
 def compare(model: Path, args: argparse.Namespace) -> dict[str, tuple[Figures, float]]:
-    """The best figures and the error of each runtime that can run the model."""
+    """The figures and the error of each runtime that can run the model."""
     import onnx
 
     graph = onnx.load(model, load_external_data=False).graph
     data = np.load(model.with_suffix(".npz"))
-    expected = [data[value.name] for value in graph.output if value.name in data]
     names = [name for name in RUNTIMES if name not in args.skip]
-    rounds: dict[str, list[Figures]] = {name: [] for name in names}
-    errors = {}
-    with tempfile.TemporaryDirectory() as folder:
-        np.savez(
-            f"{folder}/inputs", **{x.name: data[x.name] for x in graph.input if x.name in data}
-        )
-        trial = Trial(str(model), folder, args.threads, args.seconds)
+    with tempfile.TemporaryDirectory() as cache:
+        trial = Trial(model, [x.name for x in graph.input if x.name in data], cache, args.threads)
         if CACHED in names:
-            run(CACHED, trial._replace(seconds=0))
-        for name in names * args.rounds:
-            if result := run(name, trial):
-                expected = expected or (result[1] if name == BASELINE else [])
-                rounds[name].append(result[0])
-                errors[name] = relative_error(result[1], expected) if expected else np.nan
+            take_turns([CACHED], trial, [0])
+        replies = take_turns(names, trial, [args.seconds / args.rounds] * args.rounds)
+    if BASELINE not in replies:
+        raise SystemExit(1)
+    if CACHED in replies and "aliquot" in replies:
+        cached, plain = ([x.tobytes() for x in replies[name][1]] for name in (CACHED, "aliquot"))
+        if cached != plain:
+            raise SystemExit(f"the cache changes the outputs of {model}")
+    expected = [data[y.name] for y in graph.output if y.name in data] or replies[BASELINE][1]
     return {
-        name: (Figures(*map(min, zip(*rounds[name], strict=True))), error)
-        for name, error in errors.items()
+        name: (figures, relative_error(outputs, expected))
+        for name, (figures, outputs) in replies.items()
     }
 
 
-def draw(results: dict[str, dict[str, Figures]], timed: bool, file: Path) -> None:
+def file_mib(model: Path) -> float:
+    """With the external data that lies beside it under its name."""
+    return sum(file.stat().st_size for file in model.parent.glob(model.name + "*")) / MIB
+
+
+def draw(results: dict[str, dict[str, Figures]], file: Path) -> None:
     import matplotlib.pyplot as plt
 
     plt.rcParams.update({"svg.fonttype": "none", "text.parse_math": False, "font.size": 9})
-    titles = {"peak": "Whole process at its peak (MiB)"}
-    titles |= {"step_ms": "Step (ms)"} if timed else {"grown": "Above the imports (MiB)"}
+    titles = {"peak": "Whole process at its peak (MiB)", "step_ms": "Step (ms)"}
     names = [name for name in RUNTIMES if any(name in row for row in results.values())]
     size = (9, 1.2 + 0.14 * len(results) * (len(names) + 1))
     figure, panels = plt.subplots(1, 2, figsize=size, sharey=True, layout="constrained")
@@ -186,14 +213,11 @@ def draw(results: dict[str, dict[str, Figures]], timed: bool, file: Path) -> Non
 
 
 def main() -> int:
-    if sys.argv[1:2] == ["--measure"]:
-        print(json.dumps(measure(sys.argv[2], Trial(*json.loads(sys.argv[3])))))
-        return 0
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", type=Path, nargs="+")
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=1.0, help="of steps; 0 for memory alone")
+    parser.add_argument("--rounds", type=int, default=5, help="the turns of each runtime")
+    parser.add_argument("--seconds", type=float, default=1.0, help="of steps, in all its turns")
     parser.add_argument("--tolerance", type=float, default=2e-4, help="of the largest output")
     parser.add_argument("--skip", action="append", default=[], choices=list(RUNTIMES)[1:])
     parser.add_argument("--chart", type=Path)
@@ -201,27 +225,29 @@ def main() -> int:
 
     results: dict[str, dict[str, Figures]] = {}
     agree = True
-    print(f"{'model':20}{'runtime':25}   peak  grown private  load ms  step ms  ratio   error")
+    header = "   peak  grown private counted  load ms  step ms  ratio   error"
     for model in args.models:
         row = compare(model, args)
-        if BASELINE not in row:
-            return 1
-        results[model.stem] = {name: best for name, (best, _) in row.items()}
-        for name, (best, error) in row.items():
+        title = f"{model.stem}, {file_mib(model):.0f} MiB"
+        print(f"\n{title:28}{header}")
+        results[model.stem] = {name: figures for name, (figures, _) in row.items()}
+        for name, (each, error) in row.items():
             agree &= error <= args.tolerance
+            counted = "" if np.isnan(each.counted) else f"{each.counted:.0f}"
             print(
-                f"{model.stem:20}{name:25}{best.peak:7.0f}{best.grown:7.0f}{best.private:8.0f}"
-                f"{best.load_ms:9.0f}{best.step_ms:9.2f}"
-                f"{best.step_ms / row[BASELINE][0].step_ms:7.2f}{error:8.0e}",
+                f"  {name:26}{each.peak:7.0f}{each.grown:7.0f}{each.private:8.0f}{counted:>8}"
+                f"{each.load_ms:9.0f}{each.step_ms:9.2f}"
+                f"{each.step_ms / row[BASELINE][0].step_ms:7.2f}{error:8.0e}",
                 flush=True,
             )
+    print()
     for name in list(RUNTIMES)[1:]:
         if pairs := [(row[name], row[BASELINE]) for row in results.values() if name in row]:
             peak = statistics.geometric_mean(ours.peak / base.peak for ours, base in pairs)
             step = statistics.geometric_mean(ours.step_ms / base.step_ms for ours, base in pairs)
             print(f"{name}: {peak:.2f} of {BASELINE}'s peak, and {step:.2f} of its time")
     if args.chart:
-        draw(results, args.seconds > 0, args.chart)
+        draw(results, args.chart)
     return 0 if agree else 1
 
 
