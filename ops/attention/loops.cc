@@ -79,11 +79,9 @@ void Dot(const RowDots& dots) {
   const RowDots p = dots;
   for (int64_t i = 0; i < p.count; ++i) {
     const float* const row = p.rows + i * p.row_stride;
-    const float* const upcoming = p.upcoming + i * p.upcoming_stride;
     V sums = hn::Zero(D());
     int64_t j = 0;
     for (; j + kWidth <= p.width; j += kWidth) {
-      __builtin_prefetch(upcoming + j, 0, 2);
       sums = hn::MulAdd(hn::LoadU(D(), p.x + j), hn::LoadU(D(), row + j), sums);
     }
     float sum = hn::GetLane(hn::SumOfLanes(D(), sums));

@@ -19,14 +19,11 @@ struct Product {
 void Multiply(const Product& product);
 
 // y[i * y_stride] = the dot product of x with row i, which starts at rows[i * row_stride].
-// Meanwhile the same rows of `upcoming` are fetched into the cache.
 struct RowDots {
   int64_t count, width;
   const float* x;
   const float* rows;
   int64_t row_stride;
-  const float* upcoming;
-  int64_t upcoming_stride;
   float* y;
   int64_t y_stride;
 };

@@ -18,7 +18,8 @@ namespace {
 
 constexpr int64_t kTileLanes = 64;
 constexpr int64_t kFewQueries = 6;
-constexpr int64_t kKeysForFew = 16;  // The hardware prefetches only so many rows at once.
+constexpr int64_t kKeysForFew = 16;
+constexpr int64_t kLineFloats = 16;
 constexpr int64_t kKeysForMany = 64;
 // A key whose score is lower by this much has a weight of exactly zero.
 constexpr float kDecisive = 1e30f;
@@ -180,9 +181,10 @@ class TileWorker {
           skipped = true;
         }
         if (count == 0) continue;
-        Score(part, first, count, /*more=*/first + 2 * block <= length);
+        const bool more = first + 2 * block <= length;
+        Score(part.keys, first, count, more);
         Weigh(base + first, count);
-        Accumulate(part.values, first, count);
+        Accumulate(part.values, first, count, more);
       }
       base += length;
     }
@@ -193,23 +195,39 @@ class TileWorker {
     return Data(operand) + operand.At(tile_.sample, tile_.head(lane) / p_.group, first);
   }
 
-  void Score(const Problem::Part& part, int64_t first, int64_t count, bool more) {
+  // Brings one lane's share of a block of the tile's rows into the cache. Together the lanes go in
+  // the order of the addresses, which the hardware can run ahead of.
+  void Fetch(const Strided& operand, int64_t lane, int64_t first) const {
+    const int64_t heads = tile_.head(tile_.size() - 1) / p_.group - tile_.first_head / p_.group + 1;
+    const bool by_position = operand.strides[2] > operand.strides[1];
+    const int64_t run = by_position ? heads : kKeysForFew;
+    const int64_t inner = operand.strides[by_position ? 1 : 2];
+    const int64_t outer = operand.strides[by_position ? 2 : 1];
+    const int64_t begin = heads * kKeysForFew * lane / tile_.size();
+    const int64_t end = heads * kKeysForFew * (lane + 1) / tile_.size();
+    const float* const block = Rows(operand, 0, first);
+    for (int64_t row = begin, i = begin / run, j = begin % run; row < end; ++row) {
+      for (int64_t at = 0; at < operand.sizes[3]; at += kLineFloats) {
+        __builtin_prefetch(block + i * outer + j * inner + at, 0, 2);
+      }
+      if (++j == run) j = 0, ++i;
+    }
+  }
+
+  // Here and in Accumulate, `more` says that a whole block follows.
+  void Score(const Strided& keys, int64_t first, int64_t count, bool more) {
     const float* const queries = scratch_ + at_.queries;
     float* const scores = scratch_ + at_.scores;
-    const int64_t stride = part.keys.strides[2];
+    const int64_t stride = keys.strides[2];
     if (!few_) {
-      return loops::Multiply({count, p_.width(), lanes_, Rows(part.keys, 0, first), stride, 1,
-                              queries, lanes_, scores, lanes_});
+      return loops::Multiply({count, p_.width(), lanes_, Rows(keys, 0, first), stride, 1, queries,
+                              lanes_, scores, lanes_});
     }
     std::fill_n(scores, count * lanes_, 0.0f);
     for (int64_t lane = 0; lane < tile_.size(); ++lane) {
-      // The lanes that share some keys take turns to fetch their values and the next keys.
-      const bool next_keys = more && lane % (p_.group * tile_.queries) == 1;
-      const Strided& upcoming =
-          next_keys || p_.value_width() < p_.width() ? part.keys : part.values;
-      loops::Dot({count, p_.width(), queries + lane * p_.width(), Rows(part.keys, lane, first),
-                  stride, Rows(upcoming, lane, next_keys ? first + count : first),
-                  upcoming.strides[2], scores + lane, lanes_});
+      if (more) Fetch(keys, lane, first + kKeysForFew);
+      loops::Dot({count, p_.width(), queries + lane * p_.width(), Rows(keys, lane, first), stride,
+                  scores + lane, lanes_});
     }
   }
 
@@ -246,7 +264,7 @@ class TileWorker {
                      scores + count * lanes_});
   }
 
-  void Accumulate(const Strided& values, int64_t first, int64_t count) {
+  void Accumulate(const Strided& values, int64_t first, int64_t count, bool more) {
     const float* const weights = scratch_ + at_.scores;
     const float* const factors = weights + count * lanes_;
     float* const results = scratch_ + at_.results;
@@ -258,6 +276,7 @@ class TileWorker {
     float* const ones = scratch_ + at_.factors;
     std::fill_n(ones, width, 1.0f);
     for (int64_t lane = 0; lane < tile_.size(); ++lane) {
+      if (more) Fetch(values, lane, first + kKeysForFew);
       if (factors[lane] != 1) Scale(results + lane * width, width, factors[lane]);
       loops::Multiply({1, count, width, weights + lane, 0, lanes_, Rows(values, lane, first),
                        values.strides[2], results + lane * width, 0, ones});
@@ -336,7 +355,7 @@ void WriteScores(const Problem& p, Stage stage, KernelContext& context, float* s
       if (keys.sizes[2] == 0) continue;
       const float* rows = data(keys) + keys.At(one.sample, one.first_head / p.group, 0);
       loops::Dot({keys.sizes[2], p.width(), data(p.queries) + one.At(p.queries, 0), rows,
-                  keys.strides[2], rows, 0, next, 1});
+                  keys.strides[2], next, 1});
       next += keys.sizes[2];
     }
     for (int64_t key = 0; key < length; ++key) {
