@@ -8,6 +8,7 @@ runtime_sources = files(
   'compile/open_ends.cc',
   'compile/phases.cc',
   'compile/plan_bytes.cc',
+  'compile/repeats.cc',
   'compile/resizer.cc',
   'compile/schedule.cc',
   'compile/sharing.cc',

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "runtime/compile/phases.h"
+#include "runtime/compile/repeats.h"
 
 namespace aliquot::internal {
 namespace {
@@ -69,6 +70,7 @@ absl::StatusOr<Specialization> Specialize(const Graph& source, std::span<const F
   made.program->source = &source;
   PlanBytes bytes(source);
   if (kept != nullptr) {
+    DropRepeats(journal, made.program->graph, source);
     made.resizer = std::make_unique<Resizer>(*made.program, std::move(journal), source, forms);
     made.resizer->Count(bytes);
   }

@@ -289,6 +289,21 @@ def test_an_empty_cache_takes_its_free_sizes_from_the_first_rows(tmp_path):
     assert_close(sums[-1], np.full((2, 1, 6), 10.0))
 
 
+def test_layers_that_were_alike_may_part(tmp_path):
+    """Their shapes are worked out once for all, as long as they agree."""
+    g = Builder()
+    a, b, c = (g.input(name, [name]) for name in "abc")
+    parts = [a, b, g.Concat(c, c, axis=0), g.Concat(c, g.normal(3), axis=0), g.Neg(a)]
+    sizes = [g.Cast(g.Mul(g.Shape(part), 2), to=1) for part in parts]
+    sums = [g.Add(g.Add(g.ReduceSum(c), size), float(i)) for i, size in enumerate(sizes)]
+    path = g.save(tmp_path, g.Concat(*sums, axis=0, out="y"))
+    for later in [(8, 8, 4), (6, 7, 3), (7, 7, 3), (7, 7, 4), (6, 6, 5)]:
+        model = aliquot.Model(path)
+        for lengths in [(6, 6, 3), later]:
+            feeds = {name: g.normal(length) for name, length in zip("abc", lengths, strict=True)}
+            assert_close(model.run(feeds)["y"], reference(path)(feeds)["y"])
+
+
 def test_a_model_with_nothing_to_carry_says_so(tmp_path):
     g = Builder()
     with pytest.raises(ValueError, match="give the pairs"):

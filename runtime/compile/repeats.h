@@ -1,0 +1,14 @@
+// Shortens a journal. Each layer of a decoder works out the same shapes from the same sizes, and
+// replaying one of them tells as much as replaying all.
+#pragma once
+
+#include "runtime/compile/journal.h"
+
+namespace aliquot::internal {
+
+// Drops each entry that does what an earlier one does, unless `planned` uses its outputs. Later
+// entries then read the earlier one's. Tensors of one type count as the same, which holds because a
+// Resizer checks that sizes that were equal still are. `source` is the graph before it was planned.
+void DropRepeats(Journal& journal, const Graph& planned, const Graph& source);
+
+}  // namespace aliquot::internal
