@@ -38,6 +38,7 @@ core_sources = files(
   'system/default_allocator.cc',
   'system/fork_safe_mutex.cc',
   'system/pages.cc',
+  'system/process_memory.cc',
   'system/ticker.cc',
   'trace/encoder.cc',
   'trace/events.cc',

@@ -33,6 +33,10 @@ core_module_sources = files(
   'python/host_memory.cc',
   'python/job_tally.cc',
   'python/stacks.cc',
+  'python/tracing/activity.cc',
+  'python/tracing/functions.cc',
+  'python/tracing/numpy_arrays.cc',
+  'python/tracing/tracer.cc',
 )
 runtime_module_sources = files(
   'python/runtime_module.cc',

@@ -13,8 +13,14 @@ command_sources = files(
   'run.cc',
   'session.cc',
   'state_steps.cc',
+  'trace/advice.cc',
   'trace/arena_estimate.cc',
   'trace/growth.cc',
+  'trace/import/cuda_snapshot.cc',
+  'trace/import/document.cc',
+  'trace/import/pickle.cc',
+  'trace/import/profiler_json.cc',
+  'trace/input.cc',
   'trace/lifetimes.cc',
   'trace/perfetto.cc',
   'trace/pprof.cc',
@@ -23,7 +29,14 @@ command_sources = files(
   'trace/report.cc',
   'trace/snapshot.cc',
   'trace/summary.cc',
+  'trace/summary_text.cc',
+  'trace/what_if.cc',
   'trace/trace_command.cc',
+)
+command_sources += custom_target(
+  input: 'trace/pprof.proto',
+  output: ['pprof.pb.cc', 'pprof.pb.h'],
+  command: [protoc, '--proto_path=@CURRENT_SOURCE_DIR@/trace', '--cpp_out=@OUTDIR@', '@INPUT@'],
 )
 fs = import('fs')
 command_sources += configure_file(
@@ -34,6 +47,7 @@ command_deps = [
   runtime_dep, collective_dep, safety_dep, jemalloc_dep,
   dependency('CLI11', include_type: 'system'),
   dependency('nlohmann_json', include_type: 'system'),
+  dependency('zlib', include_type: 'system'),
   cpp.find_library('csv', has_headers: 'csv.h'),
 ]
 

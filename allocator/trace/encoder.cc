@@ -20,13 +20,14 @@ Encoder::Encoder(uint64_t process, uint64_t started) : bytes_(kMagic) {
   Put(started);
 }
 
-void Encoder::Add(Tag tag, const Event& event, Stack stack, uint64_t time, uint64_t thread) {
+void Encoder::Add(const Entry& entry, uint64_t time, uint64_t thread) {
+  const Event& event = entry.event;
   if (table_bytes_ > kMaxTableBytes) ForgetIds();
   Row row;
   row[kTime] = time;
   row[kAddress] = reinterpret_cast<uintptr_t>(event.address);
   row[kBytes] = event.bytes;
-  row[kStack] = StackId(stack);
+  row[kStack] = StackId(entry.stack);
   row[kTensor] = TextId(event.tensor);
   row[kType] = TypeId(event);
   row[kPlace] = static_cast<uint64_t>(event.place);
@@ -39,6 +40,9 @@ void Encoder::Add(Tag tag, const Event& event, Stack stack, uint64_t time, uint6
   row[kReason] = static_cast<uint64_t>(event.reason);
   row[kStep] = static_cast<uint64_t>(event.step) + 1;
   row[kThread] = thread;
+  row[kModule] = TextId(entry.module);
+  row[kRole] = static_cast<uint64_t>(entry.role);
+  row[kPass] = static_cast<uint64_t>(entry.pass);
 
   char differences[kFieldCount * kMaxVarintBytes];
   char* end = differences;
@@ -49,12 +53,18 @@ void Encoder::Add(Tag tag, const Event& event, Stack stack, uint64_t time, uint6
     end = PutVarint(ZigZag(row[field] - previous_[field]), end);
   }
   previous_ = row;
-  bytes_ += static_cast<char>(tag);
+  AddMark(entry.tag);
   Put(changed);
   bytes_.append(differences, end - differences);
 }
 
-void Encoder::AddEnd() { bytes_ += static_cast<char>(Tag::kEnd); }
+void Encoder::Add(const ProcessMemory& memory) {
+  AddMark(Tag::kProcess);
+  Put(memory.resident);
+  for (const auto& part : {memory.peak_resident, memory.files, memory.shared}) {
+    Put(part ? *part + 1 : 0);
+  }
+}
 
 uint64_t Encoder::TextId(std::string_view text) {
   if (text.empty()) return 0;
@@ -83,21 +93,37 @@ uint64_t Encoder::TypeId(const Event& event) {
 }
 
 uint64_t Encoder::StackId(Stack stack) {
+  const size_t depth = std::min(stack.size(), kMaxStackDepth);
+  if (last_stack_.size() < depth) last_stack_.resize(depth);
   uint64_t caller = 0;
-  for (size_t depth = std::min(stack.size(), kMaxStackDepth); depth-- > 0;) {
-    const uint64_t file = TextId(stack[depth].file);
-    const uint64_t function = TextId(stack[depth].function);
-    const uint64_t line = std::max(stack[depth].line, 0);
-    const auto [entry, is_new] = frames_.try_emplace({caller, file, function, line});
-    if (is_new) {
-      entry->second = ++frame_count_;
-      table_bytes_ += kTableEntryBytes;
-      bytes_ += static_cast<char>(Tag::kFrame);
-      for (const uint64_t value : {caller, file, function, line}) Put(value);
+  for (size_t level = 0; level < depth; ++level) {
+    const StackFrame& frame = stack[depth - 1 - level];
+    Call& call = last_stack_[level];
+    if (level >= last_depth_ || call.line != frame.line || call.function != frame.function ||
+        call.file != frame.file) {
+      call.file = frame.file;
+      call.function = frame.function;
+      call.line = frame.line;
+      call.id = FrameId(caller, frame);
+      last_depth_ = level + 1;
     }
-    caller = entry->second;
+    caller = call.id;
   }
   return caller;
+}
+
+uint64_t Encoder::FrameId(uint64_t caller, const StackFrame& frame) {
+  const uint64_t file = TextId(frame.file);
+  const uint64_t function = TextId(frame.function);
+  const uint64_t line = std::max(frame.line, 0);
+  const auto [entry, is_new] = frames_.try_emplace({caller, file, function, line});
+  if (is_new) {
+    entry->second = ++frame_count_;
+    table_bytes_ += kTableEntryBytes;
+    AddMark(Tag::kFrame);
+    for (const uint64_t value : {caller, file, function, line}) Put(value);
+  }
+  return entry->second;
 }
 
 void Encoder::Put(uint64_t value) {
@@ -110,6 +136,7 @@ void Encoder::ForgetIds() {
   types_.clear();
   frames_.clear();
   table_bytes_ = 0;
+  last_depth_ = 0;
 }
 
 }  // namespace aliquot::internal::trace

@@ -11,7 +11,7 @@
 namespace aliquot::internal::trace {
 
 inline constexpr std::string_view kMagic = "\211ALIQUOT\r\n";
-inline constexpr uint64_t kVersion = 1;
+inline constexpr uint64_t kVersion = 2;
 
 inline constexpr size_t kMaxTextBytes = 4096;
 inline constexpr size_t kMaxStackDepth = 256;
@@ -23,7 +23,11 @@ enum class Tag : uint8_t {
   kEnd,
   kText,
   kFrame,
-  kPoolGrew = 13,  // These three have the fields of an event.
+  kProcess,
+  kWriteThrough,
+  kDescribe = 11,  // From here on, they have the fields of an event.
+  kPin,
+  kPoolGrew,
   kPoolShrank,
   kFailure,
   kFirstEvent,
@@ -33,6 +37,34 @@ constexpr Tag TagOf(EventKind kind) {
   return static_cast<Tag>(static_cast<int>(Tag::kFirstEvent) + static_cast<int>(kind));
 }
 inline constexpr Tag kLastEvent = TagOf(EventKind::kOutput);
+
+// Places beyond those of an Event: tensors that a host holds outside the recorded allocator.
+inline constexpr auto kMappedPlace = static_cast<Place>(4);
+inline constexpr auto kSharedPlace = static_cast<Place>(5);
+inline constexpr auto kForeignPlace = static_cast<Place>(6);  // In some other allocator.
+inline constexpr int kPlaceCount = 7;
+constexpr bool IsOutside(Place place) { return place >= kMappedPlace; }
+
+// What a block is for.
+enum class Role : uint8_t {
+  kUnknown,
+  kParameter,
+  kGradient,
+  kOptimizer,
+  kActivation,
+  kTemporary,
+  kOther,
+};
+inline constexpr int kRoleCount = 7;
+
+// What the thread was doing.
+enum class Pass : uint8_t {
+  kNone,
+  kForward,
+  kForwardWithGraph,  // An op that autograd records.
+  kBackward,
+  kOptimizer,
+};
 
 // An event is a row of integers, stored as its differences from the row before. Those that change
 // most come first, so that the mask of changes is short.
@@ -53,6 +85,9 @@ enum Field : uint8_t {
   kReason,
   kStep,
   kThread,
+  kModule,  // Version 2 adds these three.
+  kRole,
+  kPass,
   kFieldCount,
 };
 using Row = std::array<uint64_t, kFieldCount>;

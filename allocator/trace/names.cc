@@ -26,13 +26,25 @@ size_t CharacterBytes(std::string_view text) {
   return code < kLeastOfLength[length] || code > 0x10ffff || surrogate ? 0 : length;
 }
 
+}  // namespace
+
 bool IsInstalled(std::string_view file) {
   constexpr std::array kMarks = {"/site-packages/", "/dist-packages/", "/lib/python", "<frozen "};
   return std::ranges::any_of(
       kMarks, [&](const char* mark) { return file.find(mark) != std::string_view::npos; });
 }
 
-}  // namespace
+std::string_view NameOf(Place place) {
+  constexpr std::array<std::string_view, kPlaceCount> kNames = {
+      "heap", "arena", "output", "read-only", "mapped file", "shared memory", "other allocator"};
+  return kNames[static_cast<int>(place)];
+}
+
+std::string_view NameOf(Role role) {
+  constexpr std::array<std::string_view, kRoleCount> kNames = {
+      "unknown", "parameter", "gradient", "optimizer", "activation", "temporary", "other"};
+  return kNames[static_cast<int>(role)];
+}
 
 Names::Names() : frames_(1) { AddText(""); }
 
@@ -71,6 +83,7 @@ std::string Names::Describe(FrameId id) const {
 
 FrameId Names::AsStack(const Label& label) {
   FrameId stack = label.stack;
+  if (label.module != 0) stack = AddFrame(stack, 0, label.module, 0);
   if (label.op != 0) stack = AddFrame(stack, 0, label.op, 0);
   if (label.node != 0) stack = AddFrame(stack, label.op, label.node, 0);
   if (label.tensor != 0 && label.tensor != label.node) {

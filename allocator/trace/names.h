@@ -10,6 +10,8 @@
 
 #include <absl/container/flat_hash_map.h>
 
+#include "allocator/trace/format.h"
+
 namespace aliquot::internal::trace {
 
 // Equal contents have equal ids, and 0 is the empty one.
@@ -35,6 +37,10 @@ struct Label {
   TextId node = 0;
   TextId op = 0;
   FrameId stack = 0;
+  TextId module = 0;
+  TextId stream = 0;  // Of a device.
+  Role role = Role::kUnknown;
+  Pass pass = Pass::kNone;
 };
 
 class Names {
@@ -63,6 +69,12 @@ class Names {
   absl::flat_hash_map<std::string_view, TextId> text_ids_;
   absl::flat_hash_map<std::tuple<FrameId, TextId, TextId, uint32_t>, FrameId> frame_ids_;
 };
+
+// Whether a file belongs to an installed package or to Python, and not to the user.
+bool IsInstalled(std::string_view file);
+
+std::string_view NameOf(Place place);
+std::string_view NameOf(Role role);
 
 // A JSON string that is also safe inside an HTML script element.
 std::string Quoted(std::string_view text);

@@ -1,14 +1,14 @@
-// Reads the events of a trace file in order, holding only its names in memory.
+// Reads the events of a recording in order.
 #pragma once
 
-#include <chrono>
-#include <cstdio>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include <absl/status/statusor.h>
 
+#include "allocator/system/process_memory.h"
 #include "allocator/trace/format.h"
 #include "allocator/trace/names.h"
 
@@ -17,7 +17,8 @@ namespace aliquot::internal::trace {
 // An Event as it was recorded. Its ranges end below 2^62, unless it is a failure.
 struct TraceEvent {
   Tag tag{};
-  uint64_t time = 0;  // Nanoseconds since recording began.
+  bool is_prelude = false;  // It only sets up what was there when recording began.
+  uint64_t time = 0;        // Nanoseconds since then.
   uint64_t thread = 0;
   int64_t step = -1;
   Label label;
@@ -27,65 +28,59 @@ struct TraceEvent {
   Place place = Place::kHeap;
   TextId source_tensor = 0;
   uint64_t source = 0;
-  uint64_t source_bytes = 0;
+  uint64_t source_bytes = 0;  // In a failure, 1 more than the device had free, if that is known.
   Reason reason = Reason::kNone;
 
   bool Is(EventKind kind) const { return tag == TagOf(kind); }
 };
 
-// Shows its progress if standard error is a terminal and reading takes long.
-class Reader {
- public:
-  // Refuses a file that is no trace, or is of a newer version.
-  static absl::StatusOr<std::unique_ptr<Reader>> Open(const std::string& path);
-  ~Reader();
+// Where a recording came from.
+struct Origin {
+  enum class Kind : uint8_t { kTrace, kSnapshot, kProfile };
 
-  // False when there are no more events: then see status() and cut_off().
-  bool Next(TraceEvent& event);
-
-  const absl::Status& status() const { return status_; }
-  bool cut_off() const { return cut_off_; }  // The file ended before its end mark.
-  const std::string& path() const { return path_; }
-  uint64_t process() const { return process_; }
-  uint64_t started() const { return started_; }  // Nanoseconds since 1970.
-  Names& names() { return names_; }
-
- private:
-  Reader(std::string path, std::FILE* file);
-
-  absl::Status ReadHeader();
-  void Refill();
-  bool ReadText();
-  bool ReadFrame();
-  bool ReadEvent(Tag tag, TraceEvent& event);
-  bool CheckWhole();
-  bool Damaged(std::string_view cause);
-  void ShowProgress();
-
-  std::string path_;
-  std::FILE* file_;
-  uint64_t file_bytes_ = 0;  // 0 for a pipe.
-  uint64_t bytes_read_ = 0;
-  uint64_t record_offset_ = 0;
-  // Unless the file has ended, [next_, end_) holds a whole record. Zeros follow it, so a record can
-  // be decoded first and checked against `end_` once.
-  std::vector<char> buffer_;
-  const char* next_;
-  const char* end_;
-
-  absl::Status status_;
-  bool cut_off_ = false;
-  uint64_t process_ = 0;
-  uint64_t started_ = 0;
-  Row row_{};
-  Names names_;
-  std::vector<TextId> texts_ = {0};  // By the file's ids.
-  std::vector<FrameId> frames_ = {0};
-
-  std::chrono::steady_clock::time_point next_progress_;
-  bool progress_shown_ = false;
+  Kind kind = Kind::kTrace;
+  std::string path;
+  uint64_t version = 0;  // Of a trace.
+  uint64_t process = 0;  // 0 if it is not known.
+  uint64_t started = 0;  // Nanoseconds since 1970.
+  std::string device;    // "cuda:0", in PyTorch's recordings.
+  bool has_times = true;
+  bool has_held = true;  // Whether it says what the allocator held.
+  std::string remark;    // A sentence on what it lacks.
 };
 
-std::string_view NameOf(Place place);
+// The events of one process or device.
+class Reader {
+ public:
+  virtual ~Reader() = default;
+
+  // False when there are no more events: then see status() and cut_off(). A Tag::kProcess has no
+  // fields: see process_memory().
+  virtual bool Next(TraceEvent& event) = 0;
+
+  const absl::Status& status() const { return status_; }
+  bool cut_off() const { return cut_off_; }  // Events may be missing at the end.
+  const Origin& origin() const { return origin_; }
+  const ProcessMemory& process_memory() const { return process_memory_; }
+  Names& names() { return *names_; }
+
+ protected:
+  Reader(Origin origin, std::shared_ptr<Names> names)
+      : origin_(std::move(origin)), names_(std::move(names)) {}
+
+  Origin origin_;
+  std::shared_ptr<Names> names_;
+  absl::Status status_;
+  bool cut_off_ = false;
+  ProcessMemory process_memory_;
+};
+
+// Fills a buffer with the next bytes of a file, and says how many there were: fewer only at its
+// end.
+using ReadBytes = std::function<absl::StatusOr<size_t>(char* buffer, size_t bytes)>;
+
+// Reads a trace file, and holds only its names in memory. Refuses a file that is no trace, or is of
+// a newer version. `path` is for messages.
+absl::StatusOr<std::unique_ptr<Reader>> ReadTrace(const std::string& path, ReadBytes read);
 
 }  // namespace aliquot::internal::trace

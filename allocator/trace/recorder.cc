@@ -10,18 +10,19 @@
 #include <csignal>
 #include <cstdlib>
 #include <cstring>
-#include <mutex>
 #include <new>
 #include <optional>
-#include <vector>
 
 #include "aliquot/allocator/status.h"
+#include "allocator/system/fork_safe_mutex.h"
 #include "allocator/trace/encoder.h"
 
 namespace aliquot {
 namespace {
 
 using internal::trace::Encoder;
+using internal::trace::Entry;
+using internal::trace::RecorderAccess;
 using internal::trace::Tag;
 using internal::trace::TagOf;
 
@@ -30,6 +31,9 @@ using internal::trace::TagOf;
 constexpr size_t kBufferBytes = size_t{64} << 10;
 constexpr uint64_t kMaxWaitNanoseconds = 10'000'000;
 constexpr int64_t kPeakMarginBytes = int64_t{64} << 10;
+
+// The process is measured this often, besides at each peak.
+constexpr uint64_t kMeasureNanoseconds = 20'000'000;
 
 template <typename Clock>
 uint64_t Nanoseconds() {
@@ -85,145 +89,153 @@ std::string WithProcessId(std::string path) {
 
 class TraceRecorder::State {
  public:
-  explicit State(const std::string& path) : path_(path), base_path_(Absolute(path)) {
+  explicit State(const std::string& path) : base_path_(Absolute(path)), path_(path) {
+    const internal::Lock lock(mutex_);
     Start();
-    Registry& registry = Registry::Get();
-    const std::lock_guard lock(registry.mutex);
-    registry.states.push_back(this);
   }
 
-  ~State() {
-    Close().IgnoreError();
-    Registry& registry = Registry::Get();
-    const std::lock_guard lock(registry.mutex);
-    std::erase(registry.states, this);
-  }
+  ~State() { Close().IgnoreError(); }
 
-  void Record(Tag tag, const Event& event, Stack stack = {}) {
-    const std::lock_guard lock(mutex_);
-    Add(tag, event, stack);
+  void Record(const Entry& entry) {
+    const internal::Lock lock(mutex_);
+    Add(entry);
   }
 
   void MarkStep() {
-    const std::lock_guard lock(mutex_);
-    if (step_ >= 0) Add(TagOf(EventKind::kStepEnd), {}, {});
+    const internal::Lock lock(mutex_);
+    if (step_ >= 0) Add({.tag = TagOf(EventKind::kStepEnd)});
     ++step_;
-    Add(TagOf(EventKind::kStepBegin), {}, {});
+    Add({.tag = TagOf(EventKind::kStepBegin)});
+  }
+
+  void WriteThrough() {
+    const internal::Lock lock(mutex_);
+    if (std::exchange(writes_through_, true) || file_ < 0) return;
+    encoder_->AddMark(Tag::kWriteThrough);
+    Flush();
   }
 
   absl::Status Close() {
-    const std::lock_guard lock(mutex_);
-    if (file_ >= 0) {
-      encoder_->AddEnd();
-      Flush();
+    {
+      const internal::Lock lock(mutex_);
+      if (file_ >= 0) {
+        Measure();
+        encoder_->AddMark(Tag::kEnd);
+        Flush();
+      }
+      Stop(0);
     }
-    Stop(0);
     return Error();
   }
 
-  // Needs the lock, or sole ownership.
-  absl::Status Error() const {
+  absl::Status Error() {
+    const internal::Lock lock(mutex_);
     if (error_ == 0) return absl::OkStatus();
     return absl::DataLossError(Text(path_, ": cannot write the trace: ", std::strerror(error_)));
   }
 
  private:
-  // Every recorder is locked across a fork, so that the child finds each in one piece.
-  struct Registry {
-    static Registry& Get() {
-      static Registry* const registry = [] {
-        pthread_atfork(Lock, Unlock, UnlockInChild);
-        return new Registry;
-      }();
-      return *registry;
-    }
-    static void Lock() {
-      Get().mutex.lock();
-      for (State* state : Get().states) state->mutex_.lock();
-    }
-    static void Unlock() {
-      for (State* state : Get().states) state->mutex_.unlock();
-      Get().mutex.unlock();
-    }
-    static void UnlockInChild() {
-      for (State* state : Get().states) state->LeaveParent();
-      Unlock();
-    }
-
-    std::mutex mutex;
-    std::vector<State*> states;
-  };
-
-  void Start() {
+  void Start() ALIQUOT_REQUIRES(mutex_) {
     file_ = open(path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
     if (file_ < 0) return Stop(errno);
     encoder_.emplace(getpid(), Nanoseconds<std::chrono::system_clock>());
     started_ = Nanoseconds<std::chrono::steady_clock>();
+    if (writes_through_) encoder_->AddMark(Tag::kWriteThrough);
+    Measure();
     Flush();
   }
 
-  void Stop(int error) {
+  void Stop(int error) ALIQUOT_REQUIRES(mutex_) {
     if (file_ >= 0 && close(std::exchange(file_, -1)) != 0 && error == 0) error = errno;
     if (error_ == 0) error_ = error;
     awaits_child_file_ = false;
   }
 
   // The child's file is made by its first event, so a child that only runs a program leaves none.
-  void LeaveParent() {
+  // Forked children tend to leave by _exit() or a signal, so theirs is not buffered. `fork` holds
+  // the lock.
+  void LeaveParent() ABSL_NO_THREAD_SAFETY_ANALYSIS {
     const bool recording = file_ >= 0 || awaits_child_file_;
     Stop(0);
     error_ = 0;
-    in_child_ = true;
+    writes_through_ = true;
     awaits_child_file_ = recording;
+    live_ = written_peak_ = measured_peak_ = 0;
+    measured_at_ = 0;
   }
 
-  void Add(Tag tag, Event event, Stack stack) try {
-    if (std::exchange(awaits_child_file_, false)) {
-      path_ = WithProcessId(base_path_);
-      Start();
-      if (file_ >= 0 && pooled_ > 0) {
-        encoder_->Add(Tag::kPoolGrew, {.bytes = static_cast<size_t>(pooled_)}, {}, 0, 0);
-      }
+  void Add(Entry entry) ALIQUOT_REQUIRES(mutex_) {
+    try {
+      if (std::exchange(awaits_child_file_, false)) StartInChild();
+      if (file_ >= 0) Encode(entry);
+    } catch (const std::bad_alloc&) {
+      Stop(ENOMEM);
     }
-    if (file_ < 0) return;
-    if (event.step < 0) event.step = step_;
+  }
+
+  void StartInChild() ALIQUOT_REQUIRES(mutex_) {
+    path_ = WithProcessId(base_path_);
+    Start();
+    if (file_ < 0 || pooled_ <= 0) return;
+    encoder_->Add({.tag = Tag::kPoolGrew, .event = {.bytes = static_cast<size_t>(pooled_)}}, 0, 0);
+  }
+
+  void Encode(Entry& entry) ALIQUOT_REQUIRES(mutex_) {
+    const Tag tag = entry.tag;
+    const auto bytes = static_cast<uint64_t>(entry.event.bytes);
+    if (entry.event.step < 0) entry.event.step = step_;
     const uint64_t time = Nanoseconds<std::chrono::steady_clock>() - started_;
-    encoder_->Add(tag, event, stack, time, ThreadNumber());
-    if (tag == TagOf(EventKind::kAllocate)) live_ += event.bytes;
-    if (tag == TagOf(EventKind::kRelease)) live_ -= event.bytes;
-    if (tag == Tag::kPoolGrew) pooled_ += event.bytes;
-    if (tag == Tag::kPoolShrank) pooled_ -= event.bytes;
-    const bool new_peak = static_cast<int64_t>(live_ - written_peak_) >= kPeakMarginBytes;
+    // A block is not resident until it is written, so a peak is measured just before it passes.
+    const bool peak_passes = tag == TagOf(EventKind::kRelease) && Exceeds(measured_peak_);
+    if (peak_passes || tag == Tag::kFailure || time - measured_at_ >= kMeasureNanoseconds) {
+      if (peak_passes) measured_peak_ = live_;
+      measured_at_ = time;
+      Measure();
+    }
+    encoder_->Add(entry, time, ThreadNumber());
+    if (tag == TagOf(EventKind::kAllocate)) live_ += bytes;
+    if (tag == TagOf(EventKind::kRelease)) live_ -= bytes;
+    if (tag == Tag::kPoolGrew) pooled_ += static_cast<int64_t>(bytes);
+    if (tag == Tag::kPoolShrank) pooled_ -= static_cast<int64_t>(bytes);
+    const bool new_peak = Exceeds(written_peak_);
     if (new_peak) written_peak_ = live_;
-    // Forked children tend to leave by _exit(), so theirs is not buffered.
-    if (new_peak || in_child_ || tag == Tag::kFailure || encoder_->bytes().size() >= kBufferBytes ||
-        time - written_at_ >= kMaxWaitNanoseconds) {
+    if (new_peak || writes_through_ || tag == Tag::kFailure ||
+        encoder_->bytes().size() >= kBufferBytes || time - written_at_ >= kMaxWaitNanoseconds) {
       written_at_ = time;
       Flush();
     }
-  } catch (const std::bad_alloc&) {
-    Stop(ENOMEM);
   }
 
-  void Flush() {
+  bool Exceeds(uint64_t peak) const ALIQUOT_REQUIRES(mutex_) {
+    return static_cast<int64_t>(live_ - peak) >= kPeakMarginBytes;
+  }
+
+  void Measure() ALIQUOT_REQUIRES(mutex_) {
+    if (const auto memory = internal::MeasureProcess()) encoder_->Add(*memory);
+  }
+
+  void Flush() ALIQUOT_REQUIRES(mutex_) {
     if (const int error = WriteAll(file_, encoder_->bytes()); error != 0) Stop(error);
     encoder_->Clear();
   }
 
-  std::mutex mutex_;  // Guards what follows.
-  std::string path_;
   const std::string base_path_;  // Of the files of children.
-  int file_ = -1;
-  int error_ = 0;
-  bool in_child_ = false;
-  bool awaits_child_file_ = false;
-  std::optional<Encoder> encoder_;
-  int64_t step_ = -1;
-  uint64_t started_ = 0;
-  uint64_t written_at_ = 0;
-  int64_t pooled_ = 0;  // Held by recording allocators, which a child inherits.
-  uint64_t live_ = 0;
-  uint64_t written_peak_ = 0;
+  std::string path_ ALIQUOT_GUARDED_BY(mutex_);
+  int file_ ALIQUOT_GUARDED_BY(mutex_) = -1;
+  int error_ ALIQUOT_GUARDED_BY(mutex_) = 0;
+  bool writes_through_ ALIQUOT_GUARDED_BY(mutex_) = false;
+  bool awaits_child_file_ ALIQUOT_GUARDED_BY(mutex_) = false;
+  std::optional<Encoder> encoder_ ALIQUOT_GUARDED_BY(mutex_);
+  int64_t step_ ALIQUOT_GUARDED_BY(mutex_) = -1;
+  uint64_t started_ ALIQUOT_GUARDED_BY(mutex_) = 0;
+  uint64_t written_at_ ALIQUOT_GUARDED_BY(mutex_) = 0;
+  uint64_t measured_at_ ALIQUOT_GUARDED_BY(mutex_) = 0;
+  // Held by recording allocators, which a child inherits.
+  int64_t pooled_ ALIQUOT_GUARDED_BY(mutex_) = 0;
+  uint64_t live_ ALIQUOT_GUARDED_BY(mutex_) = 0;
+  uint64_t written_peak_ ALIQUOT_GUARDED_BY(mutex_) = 0;
+  uint64_t measured_peak_ ALIQUOT_GUARDED_BY(mutex_) = 0;
+  internal::ForkSafeMutex mutex_{{.in_child = [this] { LeaveParent(); }}};
 };
 
 absl::StatusOr<std::unique_ptr<TraceRecorder>> TraceRecorder::Open(const std::string& path) {
@@ -236,7 +248,7 @@ TraceRecorder::TraceRecorder(std::unique_ptr<State> state) : state_(std::move(st
 TraceRecorder::~TraceRecorder() = default;
 
 void TraceRecorder::Record(const Event& event, Stack stack) {
-  state_->Record(TagOf(event.kind), event, stack);
+  state_->Record({TagOf(event.kind), event, stack});
 }
 
 void TraceRecorder::MarkStep() { state_->MarkStep(); }
@@ -244,19 +256,12 @@ void TraceRecorder::MarkStep() { state_->MarkStep(); }
 absl::Status TraceRecorder::Close() { return state_->Close(); }
 
 void* RecordingAllocator::Allocate(size_t bytes, size_t alignment) {
-  const Stack stack = stacks_ ? stacks_() : Stack();
-  void* block = upstream_.Allocate(bytes, alignment);
-  RecordHeld();
-  recorder_.state_->Record(block != nullptr ? TagOf(EventKind::kAllocate) : Tag::kFailure,
-                           {.address = block, .bytes = bytes}, stack);
-  return block;
+  return RecorderAccess::Allocate(*this, bytes, alignment,
+                                  {.stack = stacks_ ? stacks_() : Stack()});
 }
 
 void RecordingAllocator::Deallocate(void* block, size_t bytes, size_t alignment) {
-  // First, because another thread may get the block as soon as it is given back.
-  recorder_.Record({.kind = EventKind::kRelease, .address = block, .bytes = bytes});
-  upstream_.Deallocate(block, bytes, alignment);
-  RecordHeld();
+  RecorderAccess::Deallocate(*this, block, bytes, alignment, {});
 }
 
 size_t RecordingAllocator::Trim() {
@@ -268,8 +273,40 @@ size_t RecordingAllocator::Trim() {
 void RecordingAllocator::RecordHeld() {
   const size_t now = upstream_.Stats().held_bytes;
   const size_t before = held_.exchange(now, std::memory_order_relaxed);
-  if (now > before) recorder_.state_->Record(Tag::kPoolGrew, {.bytes = now - before});
-  if (now < before) recorder_.state_->Record(Tag::kPoolShrank, {.bytes = before - now});
+  if (now == before) return;
+  RecorderAccess::Record(recorder_,
+                         {.tag = now > before ? Tag::kPoolGrew : Tag::kPoolShrank,
+                          .event = {.bytes = now > before ? now - before : before - now}});
 }
 
+namespace internal::trace {
+
+void RecorderAccess::Record(TraceRecorder& recorder, const Entry& entry) {
+  recorder.state_->Record(entry);
+}
+
+void RecorderAccess::WriteThrough(TraceRecorder& recorder) { recorder.state_->WriteThrough(); }
+
+void* RecorderAccess::Allocate(RecordingAllocator& adaptor, size_t bytes, size_t alignment,
+                               Entry entry) {
+  void* block = adaptor.upstream_.Allocate(bytes, alignment);
+  adaptor.RecordHeld();
+  entry.tag = block != nullptr ? TagOf(EventKind::kAllocate) : Tag::kFailure;
+  entry.event.address = block;
+  entry.event.bytes = bytes;
+  Record(adaptor.recorder_, entry);
+  return block;
+}
+
+void RecorderAccess::Deallocate(RecordingAllocator& adaptor, void* block, size_t bytes,
+                                size_t alignment, Entry entry) {
+  entry.tag = TagOf(EventKind::kRelease);
+  entry.event.address = block;
+  entry.event.bytes = bytes;
+  Record(adaptor.recorder_, entry);  // First: another thread may get the block once it is back.
+  adaptor.upstream_.Deallocate(block, bytes, alignment);
+  adaptor.RecordHeld();
+}
+
+}  // namespace internal::trace
 }  // namespace aliquot

@@ -8,6 +8,7 @@
 #include "bindings/python/job_tally.h"
 #include "bindings/python/stacks.h"
 #include "bindings/python/tensor_object.h"
+#include "bindings/python/tracing/functions.h"
 #include "bindings/whole_scope.h"
 
 namespace aliquot::python {
@@ -154,6 +155,7 @@ Object MakeModule() {
   AddGrowingScopeFunctions(module.get());
   AddCheckFunctions(module.get());
   AddJobFunctions(module.get());
+  AddTracingFunctions(module.get());
   if (PyModule_AddStringConstant(module.get(), "version", ALIQUOT_VERSION) != 0) throw Raised();
   return module;
 }

@@ -6,14 +6,8 @@
 #include "allocator/guard/poison.h"
 #include "bindings/python/check/checker.h"
 #include "bindings/python/job_tally.h"
-#include "bindings/python/stacks.h"
 
 namespace aliquot::python {
-namespace {
-
-constexpr size_t kTracedFrames = 256;
-
-}  // namespace
 
 HostMemory& HostMemory::Get() {
   static auto* const memory = new HostMemory;
@@ -80,10 +74,7 @@ absl::Status HostMemory::Install(size_t limit, const std::optional<std::string>&
     ALIQUOT_ASSIGN_OR_RETURN(next->recorder, TraceRecorder::Open(*trace));
   }
   if (check) next->outermost = &StartChecks(*next->outermost);
-  if (trace) {
-    next->outermost = &next->recording.emplace(*next->outermost, *next->recorder,
-                                               [] { return CurrentStack(kTracedFrames); });
-  }
+  if (trace) next->outermost = &next->tracer.emplace(*next->outermost, *next->recorder);
   next->arena->RestartStats();
   checking_ = check;
   if (settings.in_size_map) direct_ = next->arena;
@@ -118,8 +109,8 @@ size_t HostMemory::Trim() {
 }
 
 void HostMemory::MarkStep() {
-  if (installed() != nullptr && installations_.back()->recorder) {
-    installations_.back()->recorder->MarkStep();
+  if (installed() != nullptr && installations_.back()->tracer) {
+    installations_.back()->tracer->MarkStep();
   }
 }
 

@@ -8,10 +8,10 @@
 #include <string>
 #include <vector>
 
-#include "aliquot/allocator/trace/recorder.h"
 #include "allocator/arena/block_table.h"
 #include "allocator/arena/host_arena.h"
 #include "bindings/python/job_tally.h"
+#include "bindings/python/tracing/tracer.h"
 
 namespace aliquot::python {
 
@@ -65,7 +65,7 @@ class HostMemory {
     internal::HostArena* arena = nullptr;
     Allocator* outermost = nullptr;
     std::unique_ptr<TraceRecorder> recorder;
-    std::optional<RecordingAllocator> recording;
+    std::optional<Tracer> tracer;
   };
 
   bool AllocateInFull(size_t bytes, size_t alignment, internal::Wish wish, void** block);

@@ -1,4 +1,4 @@
-// The Python stack of a thread that allocates.
+// The Python stack of a thread that allocates. Reading it neither needs nor takes the GIL.
 #pragma once
 
 #include <string>
@@ -7,11 +7,15 @@
 
 namespace aliquot::python {
 
-// Frames from files whose names start with this are left out. Needs the GIL.
+// Gets ready to read stacks, and leaves out frames from files whose names start with `prefix`.
+// Needs the GIL.
 void HideFramesFrom(std::string prefix);
 
 // Up to `depth` frames, valid until the thread's next call; none on a thread that Python does not
-// know. It takes the GIL if the thread does not hold it, as PyTorch's own recorder does.
+// know.
 Stack CurrentStack(size_t depth);
+
+// The innermost frame outside installed packages, or else the innermost, or null. It stays valid.
+const StackFrame* CurrentLine();
 
 }  // namespace aliquot::python

@@ -27,9 +27,7 @@ def _check_torch(torch: ModuleType) -> Iterator[None]:
 
     from aliquot import _torch_shim  # These imports are needed for PyTorch alone.
 
-    shim = _torch_shim.load(
-        torch, "torch_check.cpp", ("check_table.h",), ("c10", "torch_cpu"), "-O1"
-    )
+    shim = _torch_shim.load_observer(torch, "torch_check.cpp")
     shim.aliquot_check_torch(ctypes.c_void_p(_core.check_table()))
     yield
     shim.aliquot_check_torch(None)

@@ -35,15 +35,7 @@ def _hook_torch(torch: ModuleType) -> Iterator[None]:
 
     _require_version(torch, 2, 3)
     _torch_shim.hook(torch)
-    optimizers = sys.modules["torch.optim.optimizer"]
-    with optimizers.register_optimizer_step_post_hook(_mark_step):
-        yield
-
-
-def _mark_step(*_: object) -> None:
-    # torch.compile cannot trace into an extension, and would split the optimizer's graph here.
-    if not sys.modules["torch"].compiler.is_compiling():
-        _core.mark_step()
+    yield
 
 
 # The hook while it is in place, and the sessions that it made.

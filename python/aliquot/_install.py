@@ -17,6 +17,7 @@ from aliquot._check import CHECKS
 from aliquot._hosts import HOOKS
 from aliquot._imports import ImportTrigger, ImportWatcher
 from aliquot._sizes import parse_size
+from aliquot._tracing import WATCHERS
 
 
 class Stats(NamedTuple):
@@ -36,12 +37,13 @@ class CheckError(RuntimeError):
 
 
 class _Installation:
-    def __init__(self, inherited: bool, check: bool) -> None:
+    def __init__(self, inherited: bool, options: _job.Options) -> None:
         self.inherited = inherited  # From the environment, so the process may install its own.
         self.is_worker = inherited
         self.leads_job = False
         self.hooked: list[str] = []
-        self.unchecked = dict(CHECKS) if check else {}
+        self.unchecked = dict(CHECKS) if options.check else {}
+        self.unwatched = dict(WATCHERS) if options.trace else {}
         self.hooks = contextlib.ExitStack()
         self.watcher = ImportWatcher({**HOOKS, **self.unchecked}, self._imported)
 
@@ -54,6 +56,11 @@ class _Installation:
                 self.hooks.enter_context(check(module))
             except Exception as error:
                 warn(f"what {name} runs is not checked: {error}")
+        for watch, subject in self.unwatched.pop(name, {}).items():
+            try:
+                self.hooks.enter_context(watch(module))
+            except Exception as error:
+                warn(f"the trace lacks {subject}: {error}")
 
     def _hook(self, host: ModuleType) -> None:
         name = host.__name__
@@ -122,7 +129,9 @@ def _start(options: _job.Options, *, inherited: bool) -> _Installation:
         options.check,
         os.fsencode(os.path.dirname(__file__) + os.sep),
     )
-    _current = _Installation(inherited, options.check)
+    if trace and inherited:
+        _core.trace_unbuffered()  # A pool ends its workers by a signal.
+    _current = _Installation(inherited, options)
     _current.watcher.start()
     return _current
 
@@ -234,7 +243,7 @@ def trim() -> int:
 
 
 def step() -> None:
-    """Begins the next step of the trace, if there is one. PyTorch's optimizers do so themselves."""
+    """Begins the next step of the trace, if there is one. A PyTorch training loop needs no call."""
     _core.mark_step()
 
 

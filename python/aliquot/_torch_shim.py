@@ -19,24 +19,22 @@ from aliquot import _core
 
 def hook(torch: ModuleType) -> None:
     """Raises RuntimeError, with the cause, if the shim cannot be built or is not accepted."""
-    function = load(torch, "torch_shim.cpp", ("host_table.h",), ("c10",)).aliquot_hook_torch
+    function = _load(torch, "torch_shim.cpp", ("c10",), "-O2").aliquot_hook_torch
     function.restype = ctypes.c_bool
     if not function(ctypes.c_void_p(_core.host_table())):
         raise RuntimeError("PyTorch already has an allocator of higher priority")
 
 
-@functools.cache
-def load(
-    torch: ModuleType,
-    file: str,
-    headers: tuple[str, ...],
-    libraries: tuple[str, ...],
-    optimization: str = "-O2",
-) -> ctypes.CDLL:
-    """Builds a source of this package, which includes its `headers` and links PyTorch's `libraries`.
+def load_observer(torch: ModuleType, file: str) -> ctypes.CDLL:
+    """Raises RuntimeError, with the cause, if this observer of PyTorch's ops cannot be built."""
+    return _load(torch, file, ("c10", "torch_cpu"), "-O1")
 
-    Raises RuntimeError, with the cause, if that fails.
-    """
+
+@functools.cache
+def _load(
+    torch: ModuleType, file: str, libraries: tuple[str, ...], optimization: str
+) -> ctypes.CDLL:
+    """Builds a source of this package, which links PyTorch's `libraries`."""
     source = Path(__file__).with_name(file)
     flags = [optimization, *_flags(torch, libraries)]
     identity = (
@@ -44,7 +42,7 @@ def load(
         str(torch.__version__),
         torch.version.git_version,
         os.uname().machine,
-        *(source.with_name(name).read_bytes() for name in (file, *headers)),
+        *(path.read_bytes() for path in (source, *sorted(source.parent.glob("*.h")))),
     )
     digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     name = f"{source.stem.replace('_', '-')}-{digest}.so"

@@ -4,11 +4,13 @@
 #include <ATen/MapAllocator.h>
 #include <ATen/SequenceNumber.h>
 #include <ATen/core/function_schema.h>
-#include <ATen/record_function.h>
 
+#include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "check_table.h"
+#include "torch_ops.h"
 
 namespace {
 
@@ -18,49 +20,18 @@ const CheckTable* table = nullptr;
 
 ElementType TypeOf(c10::ScalarType type) {
   using enum ElementType::Kind;
-  switch (type) {
-    case c10::kFloat:
-      return {"float32", 4, kFloat};
-    case c10::kDouble:
-      return {"float64", 8, kFloat};
-    case c10::kHalf:
-      return {"float16", 2, kFloat};
-    case c10::kBFloat16:
-      return {"bfloat16", 2, kFloat};
-    case c10::kComplexFloat:
-      return {"complex64", 8, kFloat};
-    case c10::kComplexDouble:
-      return {"complex128", 16, kFloat};
-    case c10::kBool:
-      return {"bool", 1, kBool};
-    case c10::kByte:
-      return {"uint8", 1};
-    case c10::kChar:
-      return {"int8", 1};
-    case c10::kShort:
-      return {"int16", 2};
-    case c10::kInt:
-      return {"int32", 4};
-    case c10::kLong:
-      return {"int64", 8};
-    default:
-      return {c10::toString(type), c10::elementSize(type)};
-  }
+  constexpr std::array kFloats = {c10::kFloat,    c10::kDouble,       c10::kHalf,
+                                  c10::kBFloat16, c10::kComplexFloat, c10::kComplexDouble};
+  const bool is_float = std::ranges::find(kFloats, type) != kFloats.end();
+  return {NameOf(type), c10::elementSize(type),
+          is_float             ? kFloat
+          : type == c10::kBool ? kBool
+                               : kInteger};
 }
 
 std::span<const std::byte> BytesOf(const c10::StorageImpl& storage) {
   const auto* data = static_cast<const std::byte*>(storage.data());
   return {data, data == nullptr ? 0 : storage.nbytes()};
-}
-
-bool IsPlain(const c10::TensorImpl& tensor) {
-  using enum c10::DispatchKey;
-  static const c10::DispatchKeySet kWrappers{Python,       Functionalize,    Conjugate,
-                                             Negative,     ZeroTensor,       Batched,
-                                             NestedTensor, FuncTorchBatched, FuncTorchGradWrapper};
-  const c10::DispatchKeySet keys = tensor.key_set();
-  return keys.has(CPU) && (keys.raw_repr() & kWrappers.raw_repr()) >> c10::num_backends == 0 &&
-         tensor.has_storage();
 }
 
 // The tensors among some values, kept alive.
@@ -220,16 +191,13 @@ void End(const at::RecordFunction& function, at::ObserverContext* given) {
 
 // Starts watching, or with a null table, stops.
 extern "C" void aliquot_check_torch(const CheckTable* check_table) {
-  static std::vector<at::CallbackHandle> handles;
-  for (const at::CallbackHandle handle : std::exchange(handles, {})) at::removeCallback(handle);
-  if (check_table == nullptr) return;
+  if (check_table == nullptr) return SetCallbacks({});
   table = check_table;
   // A node's inputs are not asked for: holding a gradient would make autograd copy it.
-  handles = {
-      at::addGlobalCallback(at::RecordFunctionCallback(Begin, End)
-                                .needsInputs(true)
-                                .needsOutputs(true)
-                                .scopes({at::RecordScope::FUNCTION})),
-      at::addGlobalCallback(
-          at::RecordFunctionCallback(Begin, End).scopes({at::RecordScope::BACKWARD_FUNCTION}))};
+  SetCallbacks(
+      {at::RecordFunctionCallback(Begin, End)
+           .needsInputs(true)
+           .needsOutputs(true)
+           .scopes({at::RecordScope::FUNCTION}),
+       at::RecordFunctionCallback(Begin, End).scopes({at::RecordScope::BACKWARD_FUNCTION})});
 }

@@ -37,7 +37,7 @@ class Groups {
 
 void ArenaEstimate::Vanish(const Block& block, Change change) {
   if (change == Change::kSplit || change == Change::kForward) return;
-  if (block.place == Place::kOutput) return;
+  if (block.place == Place::kOutput || IsOutside(block.place)) return;
   const Lifetime lifetime{block.born, replay_.now().tick, block.address, block.bytes};
   if (current_.lifetimes.size() <= kMaxBlocks) current_.lifetimes.push_back(lifetime);
   if (block.born < peak_.end && peak_.lifetimes.size() <= kMaxBlocks) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <ostream>
+#include <span>
 
 #include "tools/trace/replay.h"
 
@@ -20,7 +21,7 @@ absl::Status WritePprof(Replay& replay, std::ostream& out);
 // The CSV of `aliquot plan`. A forwarding chain is one row, and time counts events.
 absl::Status WriteLifetimes(Replay& replay, std::ostream& out);
 
-// One HTML page that needs no network.
-absl::Status WriteReport(Replay& replay, std::ostream& out);
+// One HTML page that needs no network, for one replay or more.
+absl::Status WriteReport(std::span<Replay> replays, std::ostream& out);
 
 }  // namespace aliquot::tools::trace

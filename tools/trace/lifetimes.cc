@@ -15,7 +15,7 @@ class LifetimesWriter final : public Visitor {
   }
 
   void Vanish(const Block& block, Change change) override {
-    if (change == Change::kSplit || change == Change::kForward) return;
+    if (change == Change::kSplit || change == Change::kForward || IsOutside(block.place)) return;
     const Tick first = replay_.first().tick;
     out_ << absl::StrCat("b", rows_++, Suffix(block.label), ",",
                          std::max(block.born, first) - first, ",", replay_.now().tick - first, ",",

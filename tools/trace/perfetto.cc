@@ -16,6 +16,7 @@ std::string Microseconds(uint64_t nanoseconds) {
 // Null for an event that is not drawn as an instant.
 const char* InstantName(const TraceEvent& event) {
   if (event.tag == Tag::kFailure) return "out of memory";
+  if (event.tag == Tag::kPin) return "pinned by a view";
   if (event.Is(EventKind::kCopy)) return "copy";
   if (event.Is(EventKind::kForward)) return "forward";
   if (event.Is(EventKind::kForwardRefused)) return "forward refused";
@@ -31,7 +32,7 @@ class PerfettoWriter final : public Visitor {
       : replay_(replay), names_(replay.names()), out_(out) {
     out_ << R"({"displayTimeUnit":"ns","traceEvents":[)" << '\n'
          << R"({"ph":"M","name":"process_name","pid":1,"args":{"name":"aliquot, process )"
-         << replay.reader().process() << "\"}}";
+         << replay.reader().origin().process << "\"}}";
   }
 
   void Appear(const Block& block, Change) override {
@@ -39,7 +40,20 @@ class PerfettoWriter final : public Visitor {
           absl::StrCat(Identity(block), Arguments(block.label, block.address, block.bytes),
                        R"(,"place":")", std::string(NameOf(block.place)), "\"}"));
   }
-  void Vanish(const Block& block, Change) override { Write('e', 0, Identity(block)); }
+
+  // What a block was for is known only after it appeared.
+  void Vanish(const Block& block, Change) override {
+    std::string fields = Identity(block);
+    if (const Label& label = block.label; label.role != Role::kUnknown) {
+      absl::StrAppend(&fields, Arguments(label, block.address, block.bytes), R"(,"role":)",
+                      Quoted(NameOf(label.role)), "}");
+    }
+    Write('e', 0, fields);
+  }
+
+  void Measured(const ProcessMemory& memory) override {
+    Write('C', 0, absl::StrCat(R"("name":"process","args":{"resident":)", memory.resident, "}"));
+  }
 
   void Begin() override { WriteLevels(); }
 
@@ -119,6 +133,7 @@ class PerfettoWriter final : public Visitor {
     if (label.tensor != 0) absl::StrAppend(&text, R"(,"tensor":)", Name(label.tensor));
     if (label.type != 0) absl::StrAppend(&text, R"(,"type":)", Name(label.type));
     if (label.node != 0) absl::StrAppend(&text, R"(,"node":)", Name(label.node));
+    if (label.module != 0) absl::StrAppend(&text, R"(,"module":)", Name(label.module));
     if (label.stack != 0)
       absl::StrAppend(&text, R"(,"call":)", Quoted(names_.Describe(label.stack)));
     return text;

@@ -2,53 +2,16 @@
 #include <map>
 #include <set>
 
-#include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/io/gzip_stream.h>
 #include <google/protobuf/io/zero_copy_stream_impl.h>
 
 #include "aliquot/allocator/status.h"
+#include "pprof.pb.h"
 #include "tools/trace/export.h"
 #include "tools/trace/profile.h"
 
 namespace aliquot::tools::trace {
 namespace {
-
-// A protobuf message in its wire form, built a field at a time.
-class Message {
- public:
-  Message& Add(int field, uint64_t value) {
-    Put(field << 3);
-    Put(value);
-    return *this;
-  }
-  Message& Add(int field, std::string_view bytes) {
-    Put(field << 3 | 2);
-    Put(bytes.size());
-    bytes_ += bytes;
-    return *this;
-  }
-  Message& Add(int field, const Message& message) { return Add(field, message.bytes_); }
-
-  const std::string& bytes() const { return bytes_; }
-
- private:
-  void Put(uint64_t value) {
-    char varint[internal::trace::kMaxVarintBytes];
-    bytes_.append(varint, internal::trace::PutVarint(value, varint));
-  }
-
-  std::string bytes_;
-};
-
-// The fields of pprof's Profile message.
-enum ProfileField : uint8_t {
-  kSampleType = 1,
-  kSample = 2,
-  kLocation = 4,
-  kFunction = 5,
-  kStringTable = 6,
-  kTimeNanos = 9,
-};
 
 struct Sample {
   uint64_t allocations = 0;
@@ -68,7 +31,12 @@ class Samples final : public Visitor {
     sample.allocated_bytes += block.bytes;
   }
 
-  Sample& Of(const Block& block) { return by_stack_[names_.AsStack(block.label)]; }
+  // A PyTorch block gains its names late. Leaving them out keeps it in one sample.
+  Sample& Of(const Block& block) {
+    Label label = block.label;
+    if (label.role != Role::kUnknown) label.tensor = 0;
+    return by_stack_[names_.AsStack(label)];
+  }
   const std::map<FrameId, Sample>& by_stack() const { return by_stack_; }
 
  private:
@@ -77,33 +45,44 @@ class Samples final : public Visitor {
 };
 
 // Texts keep their ids as indices of the string table. A frame is a location and a function.
-Message Encode(const Samples& samples, Names& names, uint64_t time) {
-  Message profile;
+pprof::Profile Encode(const Samples& samples, Names& names, uint64_t time) {
+  pprof::Profile profile;
   for (const auto& [type, unit] :
        std::array<std::pair<const char*, const char*>, 4>{{{"alloc_objects", "count"},
                                                            {"alloc_space", "bytes"},
                                                            {"inuse_objects", "count"},
                                                            {"inuse_space", "bytes"}}}) {
-    profile.Add(kSampleType, Message().Add(1, names.AddText(type)).Add(2, names.AddText(unit)));
+    pprof::ValueType& value_type = *profile.add_sample_type();
+    value_type.set_type(names.AddText(type));
+    value_type.set_unit(names.AddText(unit));
   }
   std::set<FrameId> frames;
   for (const auto& [stack, sample] : samples.by_stack()) {
-    Message message;
+    pprof::Sample& message = *profile.add_sample();
     for (FrameId id = stack; id != 0; id = names.frame(id).caller) {
-      message.Add(1, id);
+      message.add_location_id(id);
       frames.insert(id);
     }
-    message.Add(2, sample.allocations).Add(2, sample.allocated_bytes);
-    profile.Add(kSample, message.Add(2, sample.peak_blocks).Add(2, sample.peak_bytes));
+    for (const uint64_t value :
+         {sample.allocations, sample.allocated_bytes, sample.peak_blocks, sample.peak_bytes}) {
+      message.add_value(value);
+    }
   }
   for (const FrameId id : frames) {
     const Frame& frame = names.frame(id);
-    profile.Add(kLocation, Message().Add(1, id).Add(4, Message().Add(1, id).Add(2, frame.line)));
+    pprof::Location& location = *profile.add_location();
+    location.set_id(id);
+    pprof::Line& line = *location.add_line();
+    line.set_function_id(id);
+    line.set_line(frame.line);
     // With no system name, pprof does not demangle `<module>` away as template arguments.
-    profile.Add(kFunction, Message().Add(1, id).Add(2, frame.function).Add(4, frame.file));
+    pprof::Function& function = *profile.add_function();
+    function.set_id(id);
+    function.set_name(frame.function);
+    function.set_filename(frame.file);
   }
-  for (TextId id = 0; id < names.text_count(); ++id) profile.Add(kStringTable, names.text(id));
-  profile.Add(kTimeNanos, time);
+  for (TextId id = 0; id < names.text_count(); ++id) profile.add_string_table(names.text(id));
+  profile.set_time_nanos(time);
   return profile;
 }
 
@@ -118,11 +97,11 @@ absl::Status WritePprof(Replay& replay, std::ostream& out) {
     ++sample.peak_blocks;
     sample.peak_bytes += block.bytes;
   }
-  const Message profile =
-      Encode(samples, replay.names(), replay.reader().started() + replay.peak().time);
+  const pprof::Profile profile =
+      Encode(samples, replay.names(), replay.reader().origin().started + replay.peak().time);
   google::protobuf::io::OstreamOutputStream file(&out);
   google::protobuf::io::GzipOutputStream gzip(&file);
-  google::protobuf::io::CodedOutputStream(&gzip).WriteString(profile.bytes());
+  if (!profile.SerializeToZeroCopyStream(&gzip)) out.setstate(std::ios::badbit);
   return absl::OkStatus();
 }
 

@@ -1,6 +1,7 @@
 // What each node or line of a traced program did with memory.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -12,8 +13,9 @@
 
 namespace aliquot::tools::trace {
 
-// What to charge memory to. Where a label lacks it, the node or the line stands in.
-enum class GroupBy : uint8_t { kNode, kOp, kLine, kStack };
+// What to charge memory to. A node and a line stand in for each other. The default is the line for
+// what a Python program made, and otherwise the node.
+enum class GroupBy : uint8_t { kDefault, kNode, kOp, kLine, kStack, kModule, kRole };
 
 // Collects the blocks that are live at the peak, in one pass: they are those that were there at the
 // latest peak, as each vanishes.
@@ -34,7 +36,7 @@ class PeakBlocks final : public Visitor {
 };
 
 struct Owner {
-  TextId name = 0;  // A node or an op; or else
+  TextId name = 0;  // A node, an op, a module or a role; or else
   FrameId stack = 0;
   TextId op = 0;
   uint64_t peak_bytes = 0;  // Live at the peak of the whole.
@@ -46,7 +48,7 @@ struct Owner {
   std::optional<Growth::Rise> rise;  // In steps, or if the range has none, in allocations.
 };
 
-// The copies, or the refused forwards, of one owner for one reason.
+// The copies, or the refused forwards, of one owner and op for one reason.
 struct Missed {
   size_t owner = 0;
   Reason reason = Reason::kNone;
@@ -64,13 +66,18 @@ class Profile final : public Visitor {
     uint64_t forwards = 0;
     uint64_t views = 0;  // Slices and joins.
     uint64_t peak_held_bytes = 0;
-    std::array<uint64_t, 4> peak_bytes_by_place{};
+    std::optional<uint64_t> peak_resident_bytes;
+    std::array<uint64_t, internal::trace::kPlaceCount> peak_bytes_by_place{};
+    std::array<uint64_t, internal::trace::kRoleCount> peak_bytes_by_role{};
+    std::array<uint64_t, internal::trace::kRoleCount> most_bytes_by_role{};  // At any time.
+    std::map<TextId, uint64_t> peak_bytes_by_stream;
     uint64_t failures = 0;
     TraceEvent last_failure;
-    uint64_t live_at_last_failure = 0;
+    Levels at_last_failure;
+    std::optional<uint64_t> largest_gap_at_last_failure;
   };
 
-  Profile(Replay& replay, GroupBy group_by) : replay_(replay), group_by_(group_by) {}
+  Profile(Replay& replay, GroupBy group_by);
 
   // Runs the replay, with `others` looking on.
   absl::Status Run(std::vector<Visitor*> others = {});
@@ -80,6 +87,14 @@ class Profile final : public Visitor {
   const std::vector<Missed>& copies() const { return copies_.rows; }
   const std::vector<Missed>& refusals() const { return refusals_.rows; }
 
+  // Whether any block had what the grouping asks for.
+  bool CanGroupBy(GroupBy group_by) const {
+    return (known_ >> static_cast<int>(group_by) & 1) != 0;
+  }
+
+  // Whether growth is told by steps. One step may be a whole run that nothing divides.
+  bool has_steps() const { return replay_.steps() > (CanGroupBy(GroupBy::kRole) ? 1 : 0); }
+
   // A stack takes a line for each call, innermost first.
   std::string NameOf(const Owner& owner) const;
 
@@ -87,14 +102,18 @@ class Profile final : public Visitor {
   struct MissedTable {
     void Add(size_t owner, const TraceEvent& event);
 
-    absl::flat_hash_map<std::pair<size_t, Reason>, size_t> index;
+    absl::flat_hash_map<std::tuple<size_t, Reason, TextId>, size_t> index;
     std::vector<Missed> rows;
   };
 
   void Appear(const Block& block, Change change) override;
   void Vanish(const Block& block, Change change) override;
+  void Relabelled(const Block& block, const Label& before) override;
+  void Measured(const ProcessMemory& memory) override;
   void Begin() override;
   void Visit(const TraceEvent& event) override;
+  void Note(const Block& block);
+  void NoteFailure(const TraceEvent& event);
   size_t OwnerOf(const Label& label);
   void AddOwner(size_t key, TextId name, FrameId stack, TextId op);
 
@@ -104,6 +123,10 @@ class Profile final : public Visitor {
   std::vector<uint32_t> owner_numbers_;  // By twice the text, or twice the frame plus 1. From 1.
   std::vector<Owner> owners_;
   std::vector<uint64_t> live_;  // By owner.
+  std::array<TextId, internal::trace::kRoleCount> role_names_{};
+  std::array<uint64_t, internal::trace::kRoleCount> live_by_role_{};
+  TextId outside_name_ = 0;
+  unsigned known_ = 0;  // A bit for each GroupBy.
   Growth by_step_;
   Growth by_allocation_;
   MissedTable copies_;

@@ -16,13 +16,18 @@
 
 namespace aliquot::tools::trace {
 
+using internal::ProcessMemory;
 using internal::trace::Frame;
 using internal::trace::FrameId;
+using internal::trace::IsOutside;
 using internal::trace::Label;
 using internal::trace::NameOf;
 using internal::trace::Names;
+using internal::trace::Origin;
+using internal::trace::Pass;
 using internal::trace::Quoted;
 using internal::trace::Reader;
+using internal::trace::Role;
 using internal::trace::Tag;
 using internal::trace::TagOf;
 using internal::trace::TextId;
@@ -37,6 +42,9 @@ struct Range {
   std::optional<int64_t> last_step;
   uint64_t from_time = 0;
   uint64_t to_time = std::numeric_limits<uint64_t>::max();
+  bool may_be_empty = false;
+
+  bool starts_late() const { return first_step || from_time > 0; }
 };
 
 // Live bytes with one label.
@@ -72,6 +80,10 @@ struct Levels {
   uint64_t live = 0;
   uint64_t held = 0;  // At least `live`.
   uint64_t arena_held = 0;
+  // Of both `live` and `held`: tensors outside the allocator, and those of them in each place.
+  uint64_t outside = 0;
+  uint64_t mapped = 0;
+  uint64_t shared = 0;
 };
 
 struct Moment {
@@ -82,12 +94,20 @@ struct Moment {
   Levels levels;
 };
 
+// The process's memory, with the levels when it was measured.
+struct Measurement {
+  ProcessMemory process;
+  Levels levels;
+};
+
 // Every block that appears also vanishes, and every hold is dropped, by the end of the range.
 class Visitor {
  public:
   virtual ~Visitor() = default;
   virtual void Appear(const Block&, Change) {}
   virtual void Vanish(const Block&, Change) {}
+  virtual void Relabelled(const Block&, const Label& /*before*/) {}  // More is known of it now.
+  virtual void Measured(const ProcessMemory&) {}
   virtual void Held(const Hold&, Change) {}
   virtual void Dropped(const Hold&, Change) {}
   virtual void Begin() {}                   // After the blocks that are live at the start.
@@ -103,12 +123,21 @@ class Replay {
   absl::Status Run(std::vector<Visitor*> visitors);
 
   Reader& reader() const { return reader_; }
+  const Range& range() const { return range_; }
   Names& names() const { return reader_.names(); }
   const Moment& first() const { return first_; }  // Just before the first event of the range.
   const Moment& now() const { return now_; }      // A tick after the last event, once it is over.
   const Moment& peak() const { return peak_; }    // The first with the most live bytes so far.
   uint64_t events() const { return events_; }
   uint64_t steps() const { return steps_; }
+  // The latest of those that were taken with the most bytes live.
+  const std::optional<Measurement>& fullest_measurement() const { return fullest_measurement_; }
+
+  // The live block that has the byte, or null. It is valid until the next event.
+  const Block* BlockAt(uint64_t address) const;
+
+  // The longest run of bytes that are held at a known address and not live.
+  uint64_t LargestGap() const;
 
   // Visits the live blocks that overlap a range.
   void ForEachBlock(uint64_t address, uint64_t bytes,
@@ -122,6 +151,10 @@ class Replay {
   void Begin(std::vector<Visitor*> visitors, const TraceEvent& event);
   void End();
   void Apply(const TraceEvent& event);
+  void Measure();
+  void Describe(const TraceEvent& event);
+  void Count(const Block& block, uint64_t bytes);
+  void InsertHold(const Hold& hold, Change change);
   void Allocate(const TraceEvent& event);
   void Release(uint64_t begin, uint64_t end);
   void Forward(const TraceEvent& event);
@@ -142,6 +175,7 @@ class Replay {
   Moment first_;
   Moment now_;
   Moment peak_;
+  std::optional<Measurement> fullest_measurement_;
   uint64_t events_ = 0;
   uint64_t steps_ = 0;
 };

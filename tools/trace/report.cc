@@ -1,15 +1,18 @@
 // Gathers a bounded amount of data for the report page, however long the trace.
 #include <algorithm>
+#include <cmath>
 #include <map>
 
 #include <absl/container/flat_hash_map.h>
 #include <absl/container/flat_hash_set.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
+#include <absl/strings/str_replace.h>
 
 #include "aliquot/allocator/status.h"
 #include "tools/trace/export.h"
 #include "tools/trace/report_page.h"
+#include "tools/trace/summary.h"
 
 namespace aliquot::tools::trace {
 namespace {
@@ -133,19 +136,19 @@ class Grid {
 // Levels over time. A point stands for the `stride_` ticks from its own, and has their highest.
 class Timeline {
  public:
-  void Add(const Moment& now) {
+  void Add(const Moment& now, uint64_t resident) {
     if (count_++ % stride_ == 0) {
       if (points_.size() == kMaxPoints) Halve();
-      points_.push_back({now.tick, now.time, now.levels.live, now.levels.held});
+      points_.push_back({now.tick, now.time, now.levels.live, now.levels.held, resident});
     }
-    points_.back().Raise(now.levels.live, now.levels.held);
+    points_.back().Raise({.live = now.levels.live, .held = now.levels.held, .resident = resident});
   }
 
   std::vector<std::string> Rows() const {
     std::vector<std::string> rows;
     rows.reserve(points_.size());
     for (const Point& point : points_) {
-      rows.push_back(Row(point.tick, point.time, point.live, point.held));
+      rows.push_back(Row(point.tick, point.time, point.live, point.held, point.resident));
     }
     return rows;
   }
@@ -156,17 +159,19 @@ class Timeline {
     uint64_t time = 0;
     uint64_t live = 0;
     uint64_t held = 0;
+    uint64_t resident = 0;  // As last measured, or 0.
 
-    void Raise(uint64_t other_live, uint64_t other_held) {
-      live = std::max(live, other_live);
-      held = std::max(held, other_held);
+    void Raise(const Point& other) {
+      live = std::max(live, other.live);
+      held = std::max(held, other.held);
+      resident = std::max(resident, other.resident);
     }
   };
 
   void Halve() {
     for (size_t i = 0; i < kMaxPoints / 2; ++i) {
       points_[i] = points_[2 * i];
-      points_[i].Raise(points_[2 * i + 1].live, points_[2 * i + 1].held);
+      points_[i].Raise(points_[2 * i + 1]);
     }
     points_.resize(kMaxPoints / 2);
     stride_ *= 2;
@@ -203,7 +208,8 @@ class Tables {
 
   std::string Columns(const Label& label) {
     return absl::StrCat(Text(label.tensor), ",", Text(label.type), ",", Text(label.node), ",",
-                        Text(label.op), ",", Stack(label.stack));
+                        Text(label.op), ",", Stack(label.stack), ",", Text(label.module), ",",
+                        static_cast<int>(label.role), ",", Text(label.stream));
   }
 
   std::vector<std::string> texts;
@@ -221,14 +227,15 @@ class Gatherer final : public Visitor {
     tables_.Text(0);
   }
 
-  void Begin() override { timeline_.Add(replay_.now()); }
+  void Begin() override { timeline_.Add(replay_.now(), resident_); }
+  void Measured(const ProcessMemory& memory) override { resident_ = memory.resident; }
   void NewPeak() override;
   void Vanish(const Block& block, Change change) override;
   void Held(const Hold& hold, Change) override { hold_starts_[hold.address] = replay_.now().tick; }
   void Dropped(const Hold& hold, Change) override;
   void Visit(const TraceEvent& event) override;
 
-  void WriteJson(std::ostream& out);
+  void WriteJson(const std::string& summary, std::ostream& out);
 
  private:
   void AddBlock(const Shape& shape) {
@@ -240,6 +247,7 @@ class Gatherer final : public Visitor {
   const Replay& replay_;
   Tables tables_;
   Timeline timeline_;
+  uint64_t resident_ = 0;
   std::vector<Shape> at_peak_;  // They join `blocks_` if a higher peak comes.
   Heaviest<Shape> blocks_{kMaxBlocks};
   Grid grid_;
@@ -284,7 +292,7 @@ void Gatherer::Dropped(const Hold& hold, Change) {
 
 void Gatherer::Visit(const TraceEvent& event) {
   const Tick tick = replay_.now().tick;
-  timeline_.Add(replay_.now());
+  timeline_.Add(replay_.now(), resident_);
   if (event.Is(EventKind::kStepBegin) && (replay_.steps() - 1) % step_stride_ == 0) {
     if (steps_.size() == kMaxOthers) {
       for (size_t i = 0; i < kMaxOthers / 2; ++i) steps_[i] = steps_[2 * i];
@@ -295,7 +303,8 @@ void Gatherer::Visit(const TraceEvent& event) {
   } else if (event.Is(EventKind::kCopy) || event.Is(EventKind::kForwardRefused) ||
              event.tag == Tag::kFailure) {
     ++note_count_;
-    notes_.Add(static_cast<double>(event.bytes), {tick, event});
+    notes_.Add(event.tag == Tag::kFailure ? HUGE_VAL : static_cast<double>(event.bytes),
+               {tick, event});
   } else if (event.Is(EventKind::kSlice) || event.Is(EventKind::kJoin)) {
     bool is_live = false;  // A view of a feed or a constant is not on the map.
     replay_.ForEachBlock(event.address, 1, [&](const Block&) { is_live = true; });
@@ -331,15 +340,13 @@ std::vector<std::string> Gatherer::Rows(const std::vector<Shape>& shapes) {
 }
 
 // report.js names the columns.
-void Gatherer::WriteJson(std::ostream& out) {
+void Gatherer::WriteJson(const std::string& summary, std::ostream& out) {
   const auto write = [&](const char* key, const std::vector<std::string>& rows) {
     out << ",\n\"" << key << "\":[" << absl::StrJoin(rows, ",") << ']';
   };
   const Moment& peak = replay_.peak();
-  out << R"({"trace":)"
-      << Quoted(replay_.names().text(replay_.names().AddText(replay_.reader().path())))
-      << R"(,"truncated":)" << replay_.reader().cut_off() << R"(,"events":)" << replay_.events()
-      << R"(,"stepCount":)" << replay_.steps() << R"(,"noteCount":)" << note_count_ << R"(,"peak":)"
+  out << R"({"summary":)" << absl::StrReplaceAll(summary, {{"<", "\\u003c"}}) << R"(,"noteCount":)"
+      << note_count_ << R"(,"peak":)"
       << Row(peak.tick, peak.time, peak.levels.live, peak.levels.held) << R"(,"end":)"
       << Row(replay_.now().tick, replay_.now().time);
   write("points", timeline_.Rows());
@@ -369,12 +376,15 @@ void Gatherer::WriteJson(std::ostream& out) {
 
 }  // namespace
 
-absl::Status WriteReport(Replay& replay, std::ostream& out) {
-  Gatherer gatherer(replay);
-  ALIQUOT_RETURN_IF_ERROR(replay.Run({&gatherer}));
-  out << kReportHtml << R"(<script id="data" type="application/json">)";
-  gatherer.WriteJson(out);
-  out << "</script>\n<script>\n" << kReportScript << "</script>\n";
+absl::Status WriteReport(std::span<Replay> replays, std::ostream& out) {
+  out << kReportHtml << R"(<script id="data" type="application/json">[)";
+  for (Replay& replay : replays) {
+    Gatherer gatherer(replay);
+    ALIQUOT_ASSIGN_OR_RETURN(const std::string summary, SummaryAsJson(replay, gatherer));
+    if (&replay != replays.data()) out << ",\n";
+    gatherer.WriteJson(summary, out);
+  }
+  out << "]</script>\n<script>\n" << kReportScript << "</script>\n";
   return absl::OkStatus();
 }
 

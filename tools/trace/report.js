@@ -2,10 +2,16 @@
 "use strict";
 
 const byId = (id) => document.getElementById(id);
-const data = JSON.parse(byId("data").textContent);
+const recordings = JSON.parse(byId("data").textContent);  // A job's processes, or a snapshot's devices.
+const data = recordings[location.hash.slice(1)] ?? recordings.find((r) => r.summary.failures) ??
+  recordings.reduce((a, b) => (b.summary.peak_bytes > a.summary.peak_bytes ? b : a));
+const { summary } = data;
 
 const PALETTE = ["#4c83d6", "#ec9a3c", "#4fae7b", "#a679d2", "#3fb3c4", "#d9739f", "#b5b043", "#a9795c"];
-const PLACES = ["heap", "arena", "output", "read-only"];
+const PLACES = ["heap", "arena", "output", "read-only", "mapped file", "shared memory", "other allocator"];
+const ROLES = ["", "parameter", "gradient", "optimizer", "activation", "temporary", "other"];
+const ROLE_COLOURS = { parameter: 0, optimizer: 3, other: 7, gradient: 2, activation: 1, temporary: 5 };  // From below.
+const LABEL_COLUMNS = 8;
 const [COPY, REFUSAL, FAILURE] = [0, 1, 2];
 const MARGIN = { left: 72, right: 12 };
 const MAX_ROWS = 200;
@@ -63,21 +69,27 @@ const frames = data.frames.map(([caller, file, name, line, site]) => ({
   brief: `${data.texts[file].split("/").pop()}:${line} (${data.texts[name].split(".").pop()})`,
 }));
 
-function label([tensor, type, node, op, stack]) {
+// Modules that differ only in their numbers are alike: `layers.*.linear1`.
+const folded = (module) => module.replace(/(?<=^|[._])\d+(?=\.|$)/g, "*");
+
+function label([tensorId, typeId, node, opId, stack, moduleId, roleId, stream]) {
   const { texts } = data;
-  const owner = texts[node] || (stack ? frames[frames[stack].site].brief : "");
+  const [tensor, type, op, module, role] = [texts[tensorId], texts[typeId], texts[opId], texts[moduleId], ROLES[roleId]];
+  const line = stack ? frames[frames[stack].site].brief : "";
+  const owner = (role && line) || texts[node] || line;
+  const call = stack && frames[stack].brief !== owner ? frames[stack].name : "";
   return {
-    tensor: texts[tensor], type: texts[type], op: texts[op], stack, owner,
-    what: texts[type] || (stack && frames[stack].brief !== owner ? frames[stack].name : ""),
-    family: texts[op] || owner, colour: PALETTE.length, matches: true,
+    tensor, type, op, stack, module, role, line, owner, node: texts[node], stream: texts[stream],
+    what: role || line ? `${op.replace("aten::", "")} ${type}`.trim() || call : type,
+    colour: PALETTE.length, matches: true,
   };
 }
 
 function shape(row) {
-  const [since, until, address, bytes, place, step, born, backing, backingBytes, source, isJoin] = row.slice(5);
-  const { tensor, type, op, stack, owner, what, family, colour, matches } = label(row);
+  const [since, until, address, bytes, place, step, born, backing, backingBytes, source, isJoin] = row.slice(LABEL_COLUMNS);
+  const { tensor, type, op, stack, module, role, line, owner, node, stream, what, colour, matches } = label(row);
   return {  // One literal with every field: objects built up in pieces are several times slower.
-    tensor, type, op, stack, owner, what, family, colour, matches,
+    tensor, type, op, stack, module, role, line, owner, node, stream, what, colour, matches,
     since, until, address, bytes, place, step, born, backing, backingBytes, isJoin, source: data.texts[source],
     isForward: false, offset: NaN, from: NaN, to: NaN,
   };
@@ -89,7 +101,7 @@ const holds = data.holds.map(shape);
 const cells = data.cells.map(([since, until, address, bytes, merged, area]) => (
   { since, until, address, bytes, merged, density: area / (bytes * (until - since) || 1) }));
 const notes = data.notes.map((row) => {
-  const [since, kind, address, bytes, step, from, source, reason] = row.slice(5);
+  const [since, kind, address, bytes, step, from, source, reason] = row.slice(LABEL_COLUMNS);
   // A refused output has no place yet, so its mark goes on the input that it could not have.
   return Object.assign(label(row), {
     since, until: since, kind, address: kind === COPY ? address : from, bytes, step, reason,
@@ -107,14 +119,14 @@ const allocations = groupBy(blocks, (block) => block.born);
 const chainOf = (block) => allocations.get(block.born).filter((other) => (
   other.address < block.address + block.bytes && block.address < other.address + other.bytes));
 for (const parts of allocations.values()) {
-  for (const part of parts) part.isForward = part.tensor !== parts[0].tensor;
+  for (const part of parts) part.isForward = !part.role && part.tensor !== parts[0].tensor;
 }
 
-const point = ([tick, time, live, held]) => ({ tick, time, live, held });
+const point = ([tick, time, live, held, resident = 0]) => ({ tick, time, live, held, resident });
 const peak = point(data.peak);
 const points = [...data.points.map(point), point([...data.end, 0, 0])];
 const pointAt = (tick) => (tick === peak.tick ? peak : points[locate(points, tick, (p) => p.tick)]);
-const isExact = points.length > data.events + 1;
+const isExact = points.length > summary.events + 1;
 
 function interpolate(value, from, to) {
   const index = Math.min(locate(points, value, (p) => p[from]), points.length - 2);
@@ -123,13 +135,33 @@ function interpolate(value, from, to) {
 }
 const timeOf = (tick) => interpolate(tick, "tick", "time");
 
+// The ways to colour blocks. The first that the recording can give is the default.
+const COLOURINGS = Object.fromEntries(Object.entries({
+  role: (block) => block.role,
+  module: (block) => folded(block.module),
+  line: (block) => block.line,
+  op: (block) => block.op,
+  node: (block) => block.node,
+  stream: (block) => block.stream,
+}).filter(([name, key]) => (name === "role" ? summary.roles : blocks.some(key))));
+if (summary.streams?.length < 2) delete COLOURINGS.stream;
+
 // The families that take the most room get the colours. The longest-lived lie lowest in the timeline.
-const families = [...groupBy(blocks.filter((block) => block.family), (block) => block.family)]
-  .map(([name, members]) => ({ name, members, area: sum(members, (b) => b.bytes * (b.until - b.since)) }))
-  .sort((a, b) => b.area - a.area).slice(0, PALETTE.length)
-  .map((family) => ({ ...family, lifetime: family.area / sum(family.members, (b) => b.bytes) }))
-  .sort((a, b) => b.lifetime - a.lifetime);
-families.forEach(({ members }, colour) => members.forEach((block) => { block.colour = colour; }));
+function colourBlocks(by) {
+  const key = COLOURINGS[by] ?? (() => "");
+  for (const block of blocks) block.colour = PALETTE.length;
+  const all = [...groupBy(blocks.filter(key), key)].map(([name, members]) => (
+    { name, members, area: sum(members, (b) => b.bytes * (b.until - b.since)) }));
+  const rank = (family) => (by === "role" ? Object.keys(ROLE_COLOURS).indexOf(family.name)
+    : -family.area / sum(family.members, (b) => b.bytes));
+  const chosen = all.sort((a, b) => b.area - a.area).slice(0, PALETTE.length)
+    .map((family) => ({ ...family, rank: rank(family) })).sort((a, b) => a.rank - b.rank);
+  chosen.forEach((family, index) => {
+    family.colour = by === "role" ? ROLE_COLOURS[family.name] : index;
+    for (const block of family.members) block.colour = family.colour;
+  });
+  return chosen;
+}
 
 // The map leaves out the addresses that were never used: `offset` counts only the others.
 const mapped = [...blocks, ...holds, ...cells];
@@ -151,7 +183,7 @@ for (const item of placed) {
 
 const state = {
   byTime: true, x: [0, 1], y: [0, mapBytes], moment: peak.tick, query: "", hovered: null, selection: null,
-  tab: "blocks", sort: { column: 0, descending: true },
+  families: [], tab: "blocks", sort: { column: 0, descending: true },
 };
 const axisOf = (tick) => (state.byTime ? timeOf(tick) : tick);
 const tickOf = (x) => Math.floor(state.byTime ? interpolate(x, "time", "tick") : x);
@@ -161,6 +193,25 @@ function setAxis(byTime) {
   state.byTime = byTime;
   for (const item of placed) [item.from, item.to] = [axisOf(item.since), axisOf(item.until)];
   state.x = wholeX();
+}
+
+// Imports and loading can take most of a short run, so the page opens on its steps.
+function showSteps() {
+  const [low, high] = wholeX();
+  const start = data.steps.length ? axisOf(data.steps[0][0]) : low;
+  if (start - low < (high - low) / 10) return;
+  const margin = (high - start) / 50;
+  state.x = within([low, high], start - margin, high - start + margin);
+  if (peak.tick >= data.steps[0][0]) return;
+  const inSteps = points.filter((p) => p.tick >= data.steps[0][0]);
+  state.moment = inSteps.reduce((a, b) => (b.live > a.live ? b : a)).tick;
+}
+
+function setColouring(by) {
+  state.families = colourBlocks(by);
+  byId("colouring").value = by;
+  fillTable();
+  redraw();
 }
 
 function showAll() {
@@ -190,7 +241,8 @@ function search(query) {
   const stackHas = (id) => id > 0 && (inStack[id] || stackHas(frames[id].caller));
   for (const item of [...blocks, ...notes]) {
     item.matches = !query || stackHas(item.stack) ||
-      [item.tensor, item.owner, item.op, item.type, item.source, item.reason ?? ""].some(has);
+      [item.tensor, item.owner, item.op, item.type, item.source, item.reason ?? "", item.node, item.role, item.module,
+        folded(item.module), item.stream && `stream ${item.stream}`].some(has);
   }
   byId("matches").textContent = query ? count(blocks.filter((block) => block.matches).length, "block") : "";
   fillTable();
@@ -288,7 +340,7 @@ function drawTimeline() {
     pen.fillText(state.byTime ? formatTime(x, 9) : x.toLocaleString("en"), plot.px(x), plot.bottom + 12);
   }
   const columns = timelineColumns(plot);
-  const most = columns.reduce((high, column) => Math.max(high, column.held), 1) * 1.04;
+  const most = columns.reduce((high, column) => Math.max(high, column.held, column.resident), 1) * 1.04;
   const py = (bytes) => plot.bottom - (bytes / most) * (plot.bottom - plot.top);
   drawByteAxis(pen, plot, [0, most], py);
 
@@ -304,15 +356,24 @@ function drawTimeline() {
   let floor = columns.map(() => 0);
   Object.assign(pen, { fillStyle: theme("other"), globalAlpha: state.query ? 0.3 : 0.7 });
   fillColumns(floor, columns.map((column) => column.live));
-  colours().forEach((colour, layer) => {
+  // What has no family lies lowest in a snapshot, where it is what the history did not see made.
+  const layers = state.families.map((family) => family.colour);
+  for (const layer of summary.device ? [PALETTE.length, ...layers] : [...layers, PALETTE.length]) {
     let bytes = 0;
     const ceiling = floor.map((below, i) => Math.min(below + (bytes += changes[layer][i]), columns[i].live));
-    Object.assign(pen, { fillStyle: colour, globalAlpha: 1 });
+    Object.assign(pen, { fillStyle: colours()[layer], globalAlpha: 1 });
     fillColumns(floor, ceiling);
     floor = ceiling;
-  });
+  }
   pen.strokeStyle = theme("ink");
-  line(pen, ...columns.map((column, i) => [plot.left + i, py(column.held)]));
+  if (summary.peak_held_bytes !== null) line(pen, ...columns.map((column, i) => [plot.left + i, py(column.held)]));
+  pen.setLineDash([5, 3]);
+  line(pen, ...columns.map((column, i) => [plot.left + i, py(column.resident || NaN)]));
+  pen.setLineDash([]);
+  pen.strokeStyle = theme("alert");
+  for (const note of notes.filter(({ kind }) => kind === FAILURE)) {
+    line(pen, [plot.px(note.from), plot.top], [plot.px(note.from), plot.bottom]);
+  }
 
   Object.assign(pen, { fillStyle: theme("faint"), strokeStyle: theme("faint") });
   let labelledTo = -Infinity;
@@ -354,7 +415,7 @@ function drawBlocks(pen, visible) {
       pen.fill();
     }
     if (width < 64 || height < 13) return;
-    const [name, room] = [block.tensor || block.what || block.owner, Math.floor((width - 14) / 6.2)];
+    const [name, room] = [block.tensor || block.module || block.what || block.owner, Math.floor((width - 14) / 6.2)];
     pen.fillText(name.length > room ? `\u2026${name.slice(1 - room)}` : name, x + 8, y + height / 2, width - 10);
   });
 }
@@ -441,8 +502,16 @@ function redraw() {
 function describeMoment(tick) {
   const { live, held } = pointAt(tick);
   const bound = isExact || tick === peak.tick ? "" : "up to ";
-  return `${tick === peak.tick ? "At the peak, " : "At "}${formatTime(timeOf(tick))}: ` +
-    `${bound}${formatBytes(live)} live, ${formatBytes(held)} held`;
+  const when = summary.seconds === null ? `event ${tick}` : formatTime(timeOf(tick));
+  return `${tick === peak.tick ? "At the peak, " : "At "}${when}: ${bound}${formatBytes(live)} live` +
+    `${summary.peak_held_bytes === null ? "" : `, ${formatBytes(held)} held`}`;
+}
+
+const bytesAt = (members, tick) => sum(members, (b) => (b.since <= tick && tick < b.until ? b.bytes : 0));
+
+function describeLayers(tick) {
+  const layers = state.families.map(({ name, members }) => [bytesAt(members, tick), name]).filter(([bytes]) => bytes);
+  return [describeMoment(tick), ...layers.reverse().map(([bytes, name]) => `${formatBytes(bytes)}  ${name}`)].join("\n");
 }
 
 function describeStack(stack) {
@@ -454,10 +523,14 @@ function describeStack(stack) {
 function describe(item) {
   if (item.merged) return `${count(item.merged, "small or brief block")}, merged`;
   const made = item.owner && `${item.owner}${item.op ? ` (${item.op})` : ""}`;
-  if (item.members) return `${made || "No node or stack"}\n${count(item.members.length, "block")}`;
+  if (item.members) return `${count(item.members.length, "block")}. The largest:\n${describe(item.members[0])}`;
   const lines = [item.tensor || item.owner || "A block", `${formatBytes(item.bytes)}  ${item.type}`];
   if (item.tensor && made) lines.push(`Made by ${made}`);
-  if (item.kind === COPY) lines.push(`Copied from ${item.source}: ${item.reason}`);
+  else if (item.op) lines.push(`Made by ${item.op}`);
+  const facts = [item.role, item.module && `in ${item.module}`, item.node !== item.owner && item.node,
+    COLOURINGS.stream && `stream ${item.stream}`].filter(Boolean);
+  if (facts.length) lines.push(facts.join(", "));
+  if (item.kind === COPY) lines.push(item.source ? `Copied from ${item.source}: ${item.reason}` : "A copy");
   else if (item.kind === REFUSAL) lines.push(`Not written over ${item.source}: ${item.reason}`);
   else if (item.kind === FAILURE) lines.push("This allocation failed");
   else if (!allocations.has(item.born)) lines.push(item.isJoin ? "A join: no copy" : `A slice of ${item.source}`);
@@ -496,21 +569,39 @@ function hover(event, item) {
 
 const liveBlocks = () => blocks.filter((b) => b.matches && b.since <= state.moment && state.moment < b.until);
 const notesOf = (kind) => notes.filter((note) => note.matches && note.kind === kind);
+const UNNAMED = summary.device ? "(no stack)" : "(no node or stack)";
+
+// One row for the items that have the same key. It stands for the largest.
+const merged = (items, key) => [...groupBy(items, key).values()].map((members) => {
+  if (members.length === 1) return members[0];
+  members.sort((a, b) => b.bytes - a.bytes);
+  return { ...members[0], members, bytes: sum(members, (item) => item.bytes) };
+});
+
+// A parameter goes by its name, another tensor of PyTorch's by its module, and the rest by who made them.
+const nameOf = (row) => (row.role && folded(row.tensor || row.module)) || row.owner || row.tensor || UNNAMED;
+const alike = (row) => (row.tensor && !row.role && row.until > row.since ? row  // A model's tensors all differ.
+  : [nameOf(row), row.owner, row.what, row.role, row.reason].join("\n"));
+
 const SIZE = { title: "Size", width: 88, value: (row) => row.bytes, show: formatBytes };
-const OWNER = { title: "Node or line", value: (row) => row.owner || row.tensor, swatch: true };
-const NOTE_COLUMNS = [SIZE, { ...OWNER, swatch: false }, { title: "Why", value: (row) => row.reason }];
+const COUNT = { title: "Count", width: 62, value: (row) => row.members?.length ?? 1, show: String };
+const NAME = { title: summary.roles ? "Tensor, module or line" : "Node or line", value: nameOf, swatch: true };
+const NOTE_COLUMNS = [SIZE, { ...NAME, swatch: false }, { title: "Why", value: (row) => row.reason || row.what }, COUNT];
 const TABS = {
   blocks: {
-    rows: liveBlocks,
-    columns: [SIZE, OWNER, { title: "What", width: 160, value: (row) => row.what }],
+    rows: () => merged(liveBlocks(), alike),
+    columns: [SIZE, NAME, { title: "What", width: 150, value: (row) => row.what }, COUNT],
   },
   owners: {
-    rows: () => [...groupBy(liveBlocks(), (block) => block.owner).values()].map((members) => (
-      { ...members[0], members, bytes: sum(members, (block) => block.bytes) })),
-    columns: [SIZE, OWNER, { title: "Blocks", width: 76, value: (row) => row.members.length, show: String }],
+    rows: () => merged(liveBlocks(), (block) => block.owner),
+    columns: [SIZE, { title: "Node or line", value: (row) => row.owner || UNNAMED, swatch: true }, COUNT],
   },
-  copies: { rows: () => notesOf(COPY), columns: NOTE_COLUMNS },
-  refusals: { rows: () => notesOf(REFUSAL), columns: NOTE_COLUMNS },
+  modules: {
+    rows: () => merged(liveBlocks(), (block) => folded(block.module)),
+    columns: [SIZE, { title: "Module", value: (row) => folded(row.module) || "(no module)" }, COUNT],
+  },
+  copies: { rows: () => merged(notesOf(COPY), alike), columns: NOTE_COLUMNS },
+  refusals: { rows: () => merged(notesOf(REFUSAL), alike), columns: NOTE_COLUMNS },
 };
 
 function swatch(colour) {
@@ -533,15 +624,30 @@ function headerCell(column, index) {
 }
 
 function zoomTo(row) {
-  if (row.members) return search(byId("search").value = row.owner);
+  if (row.members) return search(byId("search").value = TABS[state.tab].columns[1].value(row).replace(/^\(no .*/, ""));
   const width = (row.to - row.from) * 3 || (state.x[1] - state.x[0]);
   state.x = within(wholeX(), (row.from + row.to - width) / 2, width);
   if (row.offset >= 0) state.y = within([0, mapBytes], row.offset - 3 * row.bytes, 7 * row.bytes);
   return row.reason === undefined ? redraw() : chooseMoment(row.since);
 }
 
+function fillLegend() {
+  const amount = (members) => element("span", { className: "faint" }, ` ${formatBytes(bytesAt(members, state.moment))}`);
+  const rest = blocks.filter((block) => block.colour === PALETTE.length);
+  const prefix = byId("colouring").value === "stream" ? "stream " : "";
+  byId("legend").replaceChildren(
+    ...state.families.map(({ name, members, colour }) => element("button", {
+      onclick: () => search(byId("search").value = byId("search").value === prefix + name ? "" : prefix + name),
+    }, swatch(colour), prefix + name.slice(-48), amount(members))),
+    rest.length ? element("span", {}, swatch(PALETTE.length), "the rest", amount(rest)) : "",
+    summary.peak_held_bytes === null ? "" : element("span", {}, "\u2014 held"),
+    summary.peak_resident_bytes === null ? "" : element("span", {}, "- - resident"));
+}
+
 function fillTable() {
+  fillLegend();
   const { columns } = TABS[state.tab];
+  if (state.sort.column >= columns.length) state.sort = { column: 0, descending: true };
   const { value } = columns[state.sort.column];
   const rows = TABS[state.tab].rows().sort((a, b) => (
     (Number(value(a) > value(b)) - Number(value(a) < value(b))) * (state.sort.descending ? -1 : 1)));
@@ -588,7 +694,7 @@ function listen(canvas) {
   };
   canvas.onpointermove = (event) => {
     const { offsetX: px, offsetY: py } = event;
-    if (!drag) return isMap ? hover(event, itemAt(px, py)) : showTip(event, describeMoment(tickUnder(event)));
+    if (!drag) return isMap ? hover(event, itemAt(px, py)) : showTip(event, describeLayers(tickUnder(event)));
     drag.moved ||= Math.hypot(px - drag.px, py - drag.py) > 3;
     if (!drag.moved) return undefined;
     const { plot, x, y } = drag;
@@ -626,33 +732,74 @@ function listen(canvas) {
 
 // ---- Start
 
+const titleOf = ({ trace, device }) => `${trace.split("/").pop()}${device ? `, ${device}` : ""}`;
+const knownBytes = (bytes) => (bytes === null ? "unknown" : formatBytes(bytes));
+
+function describeFailure(failure) {
+  const cause = failure.cause && ` The cause is ${failure.cause === "live" ? "live bytes" : failure.cause}: ` +
+    `${formatBytes(failure.idle_bytes)} was reserved but idle.`;
+  return `Out of memory: an allocation of ${formatBytes(failure.last_bytes)} failed, with ` +
+    `${formatBytes(failure.live_bytes)} live${failure.last_in && `, at ${failure.last_in}`}.${cause ?? ""}`;
+}
+
 function fillHeader() {
-  document.title = `${data.trace.split("/").pop()}: aliquot memory report`;
-  Object.assign(byId("title"), { textContent: data.trace.split("/").pop(), title: data.trace });
+  document.title = `${titleOf(summary)}: aliquot memory report`;
+  Object.assign(byId("title"), { textContent: titleOf(summary), title: summary.trace });
   const figures = [
     [formatBytes(peak.live), "live at the peak"],
-    [formatBytes(points.reduce((most, p) => Math.max(most, p.held), 0)), "most held"],
-    [formatTime(points.at(-1).time - points[0].time, 3), count(data.stepCount, "step")],
-    [data.events.toLocaleString("en"), "events"],
+    [knownBytes(summary.peak_held_bytes), "most held"],
+    ...(summary.device ? [] : [[knownBytes(summary.peak_resident_bytes), "most resident"]]),
+    [summary.seconds ? formatTime(summary.seconds * 1e9, 3) : "", count(summary.steps, "step")],
+    [summary.events.toLocaleString("en"), "events"],
   ];
   byId("title").after(...figures.map(([value, meaning]) => element("span", {}, element("b", {}, value), ` ${meaning}`)));
-  const failure = notes.find((note) => note.kind === FAILURE);
   const notices = [
-    data.truncated && "The trace is truncated: it was cut off, and is shown up to its last whole record.",
-    failure && `Out of memory: an allocation of ${formatBytes(failure.bytes)} failed. ${failure.owner}`,
+    summary.truncated && "The trace is truncated: it was cut off, and is shown up to its last whole record.",
+    summary.failures && describeFailure(summary.failures),
+    summary.remark,
     cells.length && `${count(sum(cells, (cell) => cell.merged), "small or brief block")} merged into grey ` +
       "and left out of the tables. For all of them, make a report of fewer --steps or less --time.",
     data.noteCount > notes.length && `Only the largest ${notes.length} copies and refusals are shown.`,
   ].filter(Boolean);
   Object.assign(byId("notice"), { textContent: notices.join("\n"), hidden: !notices.length });
-  byId("legend").append(
-    ...families.map(({ name }, colour) => element("button", {
-      onclick: () => search(byId("search").value = byId("search").value === name ? "" : name),
-    }, swatch(colour), name.slice(0, 60))),
-    element("span", {}, swatch(PALETTE.length), "other"), element("span", {}, "\u2014 held"));
+}
+
+function fillProcesses() {
+  byId("processes").hidden = recordings.length < 2;
+  byId("processes").append(...recordings.map((recording, index) => {
+    const button = element("button", { onclick: () => { location.hash = index; } },
+      `${titleOf(recording.summary)}: ${formatBytes(recording.summary.peak_bytes)}`);
+    button.setAttribute("aria-pressed", recording === data);
+    return button;
+  }));
+  onhashchange = () => location.reload();
+}
+
+function fillAdvice() {
+  byId("advice").hidden = !summary.savings.length;
+  byId("advice").append(...summary.savings.map(({ bytes, line: where, finding, change }) => element("p", {
+    title: where,
+    onclick: () => search(byId("search").value = where.split("/").pop().split(" (")[0]),
+  }, element("b", {}, `\u2212${formatBytes(bytes)}`), element("span", {}, `${change} `,
+    element("span", { className: "faint" }, `${where.split("/").pop()}${where && ": "}${finding}`)))));
+}
+
+function fillChoices() {
+  const names = Object.keys(COLOURINGS);
+  byId("colouring").append(...names.map((name) => element("option", { value: name }, name)));
+  byId("colouring").parentElement.hidden = names.length < 2;
+  // A model's steps are about where tensors lie, and a program's about how much there is.
+  const isProgram = Boolean(summary.device || COLOURINGS.line);
+  const absent = { modules: !COLOURINGS.module, copies: summary.copied_bytes === null, refusals: !notesOf(REFUSAL).length };
+  for (const button of byId("tabs").children) button.hidden = absent[button.value];
+  byId("sharing").hidden = isProgram;
+  if (isProgram) byId("timeline").style.flexGrow = 3.4;
+  return names[0];
 }
 
 fillHeader();
+fillProcesses();
+fillAdvice();
 listen(byId("timeline"));
 listen(byId("map"));
 byId("search").oninput = (event) => search(event.target.value);
@@ -660,6 +807,7 @@ byId("axis").onchange = (event) => {
   setAxis(event.target.value === "time");
   redraw();
 };
+byId("colouring").onchange = (event) => setColouring(event.target.value);
 byId("peak").onclick = () => chooseMoment(peak.tick);
 byId("reset").onclick = showAll;
 for (const button of byId("tabs").children) {
@@ -670,5 +818,7 @@ for (const button of byId("tabs").children) {
 }
 new ResizeObserver(draw).observe(byId("map"));  // Also draws the first picture.
 matchMedia("(prefers-color-scheme: dark)").onchange = redraw;
-setAxis(true);
-fillTable();
+byId("axis").value = summary.seconds ? "time" : "events";
+setAxis(Boolean(summary.seconds));
+showSteps();
+setColouring(fillChoices());

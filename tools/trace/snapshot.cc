@@ -159,7 +159,7 @@ class SnapshotWriter final : public Visitor {
     pickler_.Item(address ? "addr" : "device_free", address.value_or(0));
     pickler_.Item("size", bytes);
     pickler_.Item("stream", 0);
-    pickler_.Item("time_us", (replay_.reader().started() + replay_.now().time) / 1000);
+    pickler_.Item("time_us", (replay_.reader().origin().started + replay_.now().time) / 1000);
     WriteFrames(replay_.names().AsStack(label));
     pickler_.EndDict();
     pickler_.EndItem();

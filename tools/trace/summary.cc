@@ -6,18 +6,26 @@
 #include <cstdlib>
 #include <map>
 
-#include <absl/strings/str_format.h>
-#include <absl/strings/str_replace.h>
 #include <nlohmann/json.hpp>
 
 #include "aliquot/allocator/status.h"
 #include "tools/command.h"
+#include "tools/trace/advice.h"
 #include "tools/trace/arena_estimate.h"
+#include "tools/trace/input.h"
+#include "tools/trace/summary_text.h"
 
 namespace aliquot::tools::trace {
 namespace {
 
-using Json = nlohmann::ordered_json;
+constexpr size_t kMaxSavings = 6;
+
+// What was not measured is null.
+template <typename Number>
+Json Known(const std::optional<Number>& value) {
+  return value ? Json(*value) : Json();
+}
+Json KnownIf(bool is_known, Json value) { return is_known ? std::move(value) : Json(); }
 
 // The `top` rows of greatest weight, leaving out those that have none.
 template <typename Row, typename Weight>
@@ -37,7 +45,8 @@ std::vector<const Row*> TopRows(const std::vector<Row>& rows, size_t top, Weight
 double Seconds(uint64_t nanoseconds) { return static_cast<double>(nanoseconds) / 1e9; }
 
 std::string Where(const Names& names, const Label& label) {
-  if (label.node != 0 || label.stack == 0) return names.text(label.node);
+  if ((label.node != 0 && label.role == Role::kUnknown) || label.stack == 0)
+    return names.text(label.node);
   return names.Describe(names.frame(label.stack).site);
 }
 
@@ -50,24 +59,35 @@ Json OwnerRow(const Names& names, const Profile& profile, const Owner& owner, ui
 }
 
 Json Overview(const Replay& replay, const Profile& profile) {
+  const Origin& origin = replay.reader().origin();
+  // Copies are seen in a model's steps and in PyTorch's ops. Version 1 made no such difference.
+  const bool sees_copies = origin.kind == Origin::Kind::kTrace &&
+                           (origin.version == 1 || profile.CanGroupBy(GroupBy::kOp) ||
+                            !profile.CanGroupBy(GroupBy::kLine));
+  const uint64_t from = replay.range().starts_late() ? replay.first().time : 0;
   Json json;
-  json["trace"] = replay.reader().path();
+  json["trace"] = origin.path;
+  json["process"] = KnownIf(origin.process != 0, origin.process);
+  json["device"] = KnownIf(!origin.device.empty(), origin.device);
+  json["remark"] = origin.remark;
   json["truncated"] = replay.reader().cut_off();
   json["events"] = replay.events();
   json["steps"] = replay.steps();
-  json["seconds"] = Seconds(replay.now().time - replay.first().time);
+  json["seconds"] = KnownIf(origin.has_times, Seconds(replay.now().time - from));
+  json["from_seconds"] = KnownIf(origin.has_times, Seconds(from));
   json["peak_bytes"] = replay.peak().levels.live;
-  json["peak_held_bytes"] = profile.totals().peak_held_bytes;
+  json["peak_held_bytes"] = KnownIf(origin.has_held, profile.totals().peak_held_bytes);
+  json["peak_resident_bytes"] = Known(profile.totals().peak_resident_bytes);
   json["end_bytes"] = replay.now().levels.live;
   json["allocations"] = profile.totals().allocations;
   json["allocated_bytes"] = profile.totals().allocated_bytes;
-  json["copied_bytes"] = profile.totals().copied_bytes;
+  json["copied_bytes"] = KnownIf(sees_copies, profile.totals().copied_bytes);
   json["forwarded"] = profile.totals().forwards;
   json["views"] = profile.totals().views;
   return json;
 }
 
-Json HeldAtPeak(const Levels& levels, const Profile& profile) {
+Json HeldAtPeak(const Levels& levels, const Profile& profile, bool has_held) {
   const auto live = [&](Place place) {
     return profile.totals().peak_bytes_by_place[static_cast<int>(place)];
   };
@@ -78,10 +98,62 @@ Json HeldAtPeak(const Levels& levels, const Profile& profile) {
   json["live_arena_bytes"] = live(Place::kArena);
   json["live_heap_bytes"] = live(Place::kHeap) + live(Place::kReadOnly);
   json["live_output_bytes"] = live(Place::kOutput);
+  json["live_outside_bytes"] = levels.outside;
   json["idle_arena_bytes"] = idle_arena;
-  json["idle_other_bytes"] = idle - idle_arena;
-  json["held_bytes"] = levels.held;
+  json["idle_other_bytes"] = KnownIf(has_held, idle - idle_arena);
+  json["held_bytes"] = KnownIf(has_held, levels.held);
   return json;
+}
+
+// The parts, less what is untouched, add up to the resident set.
+Json ProcessAtPeak(const Replay& replay, const Profile& profile) {
+  Json json;
+  if (!replay.fullest_measurement()) return json;
+  const auto& [process, levels] = *replay.fullest_measurement();
+  const auto excess = [](uint64_t a, uint64_t b) { return a - std::min(a, b); };
+  const uint64_t shared = process.shared.value_or(levels.shared);
+  const uint64_t anonymous = levels.held - levels.mapped - levels.shared;
+  const uint64_t counted = anonymous + levels.mapped + shared;
+  // Our blocks cannot have more pages than the process has of their kind.
+  const uint64_t untouched =
+      std::max(excess(anonymous, excess(process.resident, process.files.value_or(0) + shared)),
+               excess(counted, process.resident));
+  json["live_bytes"] = levels.live - levels.outside;
+  json["idle_bytes"] = levels.held - levels.live;
+  json["mapped_bytes"] = KnownIf(profile.CanGroupBy(GroupBy::kRole), levels.mapped);
+  json["foreign_bytes"] = levels.outside - levels.mapped - levels.shared;
+  json["shared_bytes"] = KnownIf(process.shared || shared > 0, shared);
+  json["rest_bytes"] = process.resident + untouched - counted;
+  json["untouched_bytes"] = untouched;
+  json["resident_bytes"] = process.resident;
+  return json;
+}
+
+Json Roles(const Profile& profile) {
+  Json rows;
+  if (!profile.CanGroupBy(GroupBy::kRole)) return rows;
+  for (int role = 1; role <= internal::trace::kRoleCount; ++role) {
+    const int index = role % internal::trace::kRoleCount;  // The unknown come last.
+    const uint64_t bytes = profile.totals().peak_bytes_by_role[index];
+    const uint64_t most = std::max(bytes, profile.totals().most_bytes_by_role[index]);
+    if (most == 0) continue;
+    Json& row = rows.emplace_back();
+    row["name"] = NameOf(static_cast<Role>(index));
+    row["bytes"] = bytes;
+    row["most_bytes"] = most;
+  }
+  return rows;
+}
+
+Json Streams(const Names& names, const Profile& profile) {
+  Json rows;
+  for (const auto& [stream, bytes] : profile.totals().peak_bytes_by_stream) {
+    if (stream == 0) continue;
+    Json& row = rows.emplace_back();
+    row["name"] = names.text(stream);
+    row["bytes"] = bytes;
+  }
+  return rows;
 }
 
 Json LiveAtPeak(const Names& names, const Profile& profile, size_t top) {
@@ -92,6 +164,8 @@ Json LiveAtPeak(const Names& names, const Profile& profile, size_t top) {
     row["blocks"] = owner->peak_blocks;
     row["largest_tensor"] = names.text(owner->largest_at_peak.label.tensor);
     row["largest_type"] = names.text(owner->largest_at_peak.label.type);
+    row["largest_op"] = names.text(owner->largest_at_peak.label.op);
+    row["largest_module"] = names.text(owner->largest_at_peak.label.module);
   }
   return rows;
 }
@@ -102,7 +176,7 @@ Json Rises(const Replay& replay, const Profile& profile, size_t top) {
          return row.rise ? row.rise->bytes : 0;
        })) {
     Json& row = rows.emplace_back(OwnerRow(replay.names(), profile, *owner, owner->rise->bytes));
-    if (replay.steps() == 0) continue;
+    if (!profile.has_steps()) continue;
     row["bytes_per_step"] = static_cast<double>(owner->rise->bytes) / owner->rise->periods;
   }
   return rows;
@@ -114,6 +188,7 @@ Json MissedRows(const Names& names, const Profile& profile, const std::vector<Mi
   for (const Missed* missed : TopRows(all, top, [](const Missed& row) { return row.bytes; })) {
     Json& row =
         rows.emplace_back(OwnerRow(names, profile, profile.owners()[missed->owner], missed->bytes));
+    row["op"] = names.text(missed->largest.label.op);
     row["count"] = missed->count;
     row["largest_source"] = names.text(missed->largest.source_tensor);
     row["reason"] = Describe(missed->reason);
@@ -121,14 +196,136 @@ Json MissedRows(const Names& names, const Profile& profile, const std::vector<Mi
   return rows;
 }
 
-Json Failures(const Names& names, const Profile::Totals& totals) {
+Json Failures(const Replay& replay, const Profile::Totals& totals) {
   Json json;
   if (totals.failures == 0) return json;
   json["count"] = totals.failures;
   json["last_bytes"] = totals.last_failure.bytes;
-  json["last_in"] = Where(names, totals.last_failure.label);
-  json["live_bytes"] = totals.live_at_last_failure;
+  json["last_in"] = Where(replay.names(), totals.last_failure.label);
+  json["live_bytes"] = totals.at_last_failure.live;
+  // Of a device's caching allocator: it was fragmentation if the free bytes, all in one piece,
+  // would have been enough.
+  const Origin& origin = replay.reader().origin();
+  const bool is_cached = origin.kind != Origin::Kind::kTrace && origin.has_held;
+  const uint64_t idle = totals.at_last_failure.held - totals.at_last_failure.live;
+  const uint64_t coded_free = is_cached ? totals.last_failure.source_bytes : 0;
+  const uint64_t device_free = std::max<uint64_t>(coded_free, 1) - 1;
+  const bool would_fit = idle > 0 && idle + device_free >= totals.last_failure.bytes;
+  json["idle_bytes"] = KnownIf(origin.has_held, idle);
+  json["largest_gap_bytes"] = Known(totals.largest_gap_at_last_failure);
+  json["device_free_bytes"] = KnownIf(coded_free != 0, device_free);
+  json["cause"] = KnownIf(is_cached, would_fit ? "fragmentation" : "live");
   return json;
+}
+
+std::string LineOf(const Names& names, FrameId line) {
+  return line != 0 ? names.Describe(line) : "";
+}
+
+Json PinRows(const Names& names, const Advisor& advisor, size_t top) {
+  using Row = std::pair<FrameId, Advisor::Pins>;
+  const std::vector<Row> all(advisor.pins().begin(), advisor.pins().end());
+  Json rows = Json::array();
+  for (const Row* pin : TopRows(all, top, [](const Row& row) { return row.second.freed_bytes; })) {
+    Json& row = rows.emplace_back();
+    row["name"] = LineOf(names, pin->first);
+    row["bytes"] = pin->second.freed_bytes;
+    row["count"] = pin->second.count;
+    row["view_bytes"] = pin->second.viewed_bytes;
+    row["base_bytes"] = pin->second.base_bytes;
+    row["base"] = LineOf(names, pin->second.base_line);
+  }
+  return rows;
+}
+
+// What a device's allocator reserves beyond the peak, if that is much or made a request fail.
+std::optional<Advisor::Saving> Fragmentation(const Json& json) {
+  if (json["device"].is_null() || json["peak_held_bytes"].is_null()) return std::nullopt;
+  const auto peak = json["peak_bytes"].get<uint64_t>();
+  uint64_t idle = json["peak_held_bytes"].get<uint64_t>() - peak;
+  if (!json["failures"].is_null() && json["failures"]["cause"] == "fragmentation") {
+    idle = json["failures"]["idle_bytes"];
+  } else if (idle <= peak / 10) {
+    return std::nullopt;
+  }
+  return Advisor::Saving{"fragmentation", 0, idle,
+                         "This much is reserved but idle, so it comes off the reserved peak.",
+                         "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."};
+}
+
+void AddSavings(const Names& names, Advisor& advisor, Json& json) {
+  Advisor::Advice advice = advisor.Advise(kMaxSavings);
+  if (auto saving = Fragmentation(json)) advice.savings.push_back(*std::move(saving));
+  json["savings"] = Json::array();
+  for (const Advisor::Saving& saving : advice.savings) {
+    Json& row = json["savings"].emplace_back();
+    row["kind"] = saving.kind;
+    row["bytes"] = saving.bytes;
+    row["line"] = LineOf(names, saving.line);
+    row["finding"] = saving.finding;
+    row["change"] = saving.change;
+  }
+  json["savings_together_bytes"] = advice.together_bytes;
+}
+
+// Runs the replay. It leaves out the plan.
+absl::StatusOr<Json> SummaryOf(Replay& replay, Profile& profile, size_t top, Visitor& other) {
+  Advisor advisor(replay);
+  ALIQUOT_RETURN_IF_ERROR(profile.Run({&advisor, &other}));
+  const Names& names = replay.names();
+  const Origin& origin = replay.reader().origin();
+  Json json = Overview(replay, profile);
+  json["peak_at"]["seconds"] = KnownIf(origin.has_times, Seconds(replay.peak().time));
+  json["peak_at"]["step"] = replay.peak().step;
+  json["peak_at"]["in"] = Where(names, replay.peak().label);
+  json["held_at_peak"] = HeldAtPeak(replay.peak().levels, profile, origin.has_held);
+  json["process_at_peak"] = ProcessAtPeak(replay, profile);
+  json["roles"] = Roles(profile);
+  json["streams"] = Streams(names, profile);
+  json["live_at_peak"] = LiveAtPeak(names, profile, top);
+  json["growth_by"] = profile.has_steps() ? "step" : "allocation";
+  json["growth"] = Rises(replay, profile, top);
+  json["copies"] = MissedRows(names, profile, profile.copies(), top);
+  json["refused_forwards"] = MissedRows(names, profile, profile.refusals(), top);
+  json["pins"] = PinRows(names, advisor, top);
+  json["failures"] = Failures(replay, profile.totals());
+  AddSavings(names, advisor, json);
+  return json;
+}
+
+// The summary that stands for a job: of a process that ran out of memory, or else of the fullest.
+Json JobOf(Json processes) {
+  const auto weight = [](const Json& process) {
+    return std::pair(!process["failures"].is_null(), process["peak_bytes"].get<uint64_t>());
+  };
+  size_t chosen = 0;
+  uint64_t sum = 0;
+  for (size_t i = 0; i < processes.size(); ++i) {
+    if (weight(processes[i]) > weight(processes[chosen])) chosen = i;
+    sum += processes[i]["peak_bytes"].get<uint64_t>();
+  }
+  Json json = processes[chosen];
+  json["sum_of_peaks_bytes"] = sum;
+  json["processes"] = std::move(processes);
+  return json;
+}
+
+absl::Status CheckGrouping(const Replay& replay, const Profile& profile, GroupBy group_by) {
+  if (profile.CanGroupBy(group_by) || !profile.CanGroupBy(GroupBy::kDefault)) {
+    return absl::OkStatus();
+  }
+  std::string wanted;
+  std::string others;
+  for (const auto& [name, grouping] : Groupings()) {
+    if (grouping == group_by) wanted = name;
+    if (profile.CanGroupBy(grouping)) others += (others.empty() ? "" : ", ") + name;
+  }
+  return Invalid(replay.reader().origin().path, ": cannot group by ", wanted,
+                 ": no block of this recording has one. It can be grouped by ", others);
+}
+
+std::string Dump(const Json& json, int indent) {
+  return json.dump(indent, ' ', false, Json::error_handler_t::replace);
 }
 
 Json PlanOf(ArenaEstimate& estimate) {
@@ -144,136 +341,15 @@ Json PlanOf(ArenaEstimate& estimate) {
   return json;
 }
 
-std::string Bytes(const Json& value) { return FormatBytes(value.get<double>()); }
-
-// A name on one line.
-std::string Shown(const Json& text) {
-  return absl::StrReplaceAll(Printable(text.get<std::string>()), {{"\n", "\\n"}});
-}
-
-std::string Count(const Json& value, const char* noun) {
-  return Text(value.get<uint64_t>(), ' ', noun, value == 1 ? "" : "s");
-}
-
-// Prints `columns`, then the owner and `remark`. The callers in a stack go on lines below.
-void PrintRow(std::ostream& out, const std::string& columns, const Json& row,
-              const std::string& remark = "") {
-  const std::string name = Printable(row["name"].get<std::string>());
-  const size_t first_line = std::min(name.find('\n'), name.size());
-  const std::string indent = '\n' + std::string(columns.size() + 4, ' ');
-  out << columns << "  " << name.substr(0, first_line);
-  if (const std::string op = Shown(row["op"]); !op.empty() && op != name) out << " (" << op << ')';
-  out << remark << absl::StrReplaceAll(name.substr(first_line), {{"\n", indent}}) << '\n';
-}
-
-void PrintHeading(std::ostream& out, const Json& json) {
-  out << Shown(json["trace"]) << ": " << Count(json["events"], "event") << ", "
-      << Count(json["steps"], "step")
-      << absl::StrFormat(", %.3f s\n", json["seconds"].get<double>());
-  if (json["truncated"]) {
-    out << "The trace is truncated: it was cut off before it was closed, and is read up to its "
-           "last whole record.\n";
-  }
-}
-
-void PrintPeak(std::ostream& out, const Json& json) {
-  const Json& at = json["peak_at"];
-  out << "\nPeak: " << Bytes(json["peak_bytes"]) << " live"
-      << absl::StrFormat(" at %.6f s", at["seconds"].get<double>());
-  if (at["step"] >= 0) out << ", in step " << at["step"].get<int64_t>();
-  if (const std::string where = Shown(at["in"]); !where.empty()) out << ", at " << where;
-  out << '\n';
-  for (const auto& [key, meaning] : std::array<std::pair<const char*, const char*>, 5>{
-           {{"live_arena_bytes", "live in the arena"},
-            {"live_heap_bytes", "live in blocks of their own"},
-            {"live_output_bytes", "live in outputs"},
-            {"idle_arena_bytes", "idle in the arena"},
-            {"idle_other_bytes", "idle elsewhere: rounding, cached blocks, unused backings"}}}) {
-    const Json& bytes = json["held_at_peak"][key];
-    if (bytes != 0) out << absl::StrFormat("  + %11s  %s\n", Bytes(bytes), meaning);
-  }
-  out << absl::StrFormat("  = %11s  held then (the most ever held is %s)\n",
-                         Bytes(json["held_at_peak"]["held_bytes"]), Bytes(json["peak_held_bytes"]));
-
-  const auto peak = json["peak_bytes"].get<uint64_t>();
-  if (peak == 0) return;
-  out << "\nLive at the peak:\n";
-  const auto columns = [&](uint64_t bytes, const std::string& blocks) {
-    return absl::StrFormat("%15s %5.1f%% %12s", FormatBytes(bytes), 100.0 * bytes / peak, blocks);
-  };
-  uint64_t rest = peak;
-  for (const Json& row : json["live_at_peak"]) {
-    const std::string type = Shown(row["largest_type"]);
-    PrintRow(out, columns(row["bytes"], Count(row["blocks"], "block")), row,
-             type.empty() ? "" : "  " + type);
-    rest -= row["bytes"].get<uint64_t>();
-  }
-  if (rest > 0) out << columns(rest, "") << "  the rest\n";
-}
-
-void PrintGrowth(std::ostream& out, const Json& json) {
-  const bool has_steps = json["steps"] != 0;
-  out << (has_steps ? "\nGrowth from step to step:"
-                    : "\nGrowth through the run (no steps marked):");
-  if (!json["growth"].empty()) {
-    out << '\n';
-  } else {
-    out << (has_steps && json["steps"] < 3 ? " it takes 3 steps to tell\n" : " none\n");
-  }
-  for (const Json& row : json["growth"]) {
-    std::string columns = absl::StrFormat("%15s", '+' + Bytes(row["bytes"]));
-    if (has_steps) absl::StrAppendFormat(&columns, " %12s a step", Bytes(row["bytes_per_step"]));
-    PrintRow(out, columns, row);
-  }
-}
-
-void PrintMissed(std::ostream& out, const std::string& title, const Json& rows) {
-  if (!rows.empty()) out << '\n' << title << ":\n";
-  for (const Json& row : rows) {
-    const std::string reason = Shown(row["reason"]);
-    PrintRow(out, absl::StrFormat("%15s %12s", Bytes(row["bytes"]), Count(row["count"], "time")),
-             row, reason.empty() ? "" : ": " + reason);
-  }
-}
-
-void PrintSummary(std::ostream& out, const Json& json) {
-  PrintHeading(out, json);
-  if (const Json& failures = json["failures"]; !failures.is_null()) {
-    const std::string where = Shown(failures["last_in"]);
-    out << "\nOut of memory: " << Count(failures["count"], "allocation") << " failed, the last for "
-        << Bytes(failures["last_bytes"]) << " with " << Bytes(failures["live_bytes"]) << " live"
-        << (where.empty() ? "" : ", at " + where) << '\n';
-  }
-  PrintPeak(out, json);
-  PrintGrowth(out, json);
-  PrintMissed(out, Text("Largest copies, of ", Bytes(json["copied_bytes"]), " in all"),
-              json["copies"]);
-  PrintMissed(out, "Largest refused forwards", json["refused_forwards"]);
-  const Json& plan = json["plan"];
-  if (plan.contains("skipped")) {
-    out << "\nNo arena was planned: " << Shown(plan["skipped"]) << ".\n";
-  } else if (plan["blocks"] != 0) {
-    out << "\nA plan for the " << Count(plan["blocks"], "block")
-        << (json["steps"] != 0 ? " of the peak's step" : "") << " would need an arena of "
-        << Bytes(plan["arena_bytes"]) << " (lower bound " << Bytes(plan["lower_bound_bytes"])
-        << ").\n";
-  }
-}
-
-void PrintJson(std::ostream& out, const Json& json) {
-  out << json.dump(2, ' ', false, Json::error_handler_t::replace) << '\n';
-}
-
 struct Measure {
   const char* key;
-  const char* title;
   uint64_t Owner::* bytes;
 };
 constexpr std::array<Measure, 4> kMeasures = {{
-    {"live_at_peak", "Live at the peak", &Owner::peak_bytes},
-    {"copied", "Copied", &Owner::copied_bytes},
-    {"allocated", "Allocated", &Owner::allocated_bytes},
-    {"forwarded", "Written in place", &Owner::forwarded_bytes},
+    {"live_at_peak", &Owner::peak_bytes},
+    {"copied", &Owner::copied_bytes},
+    {"allocated", &Owner::allocated_bytes},
+    {"forwarded", &Owner::forwarded_bytes},
 }};
 
 // One owner, in each of two runs.
@@ -315,63 +391,56 @@ Json Changes(const std::vector<Match>& matches, const Measure& measure, size_t t
   return rows;
 }
 
-std::string ChangeColumns(const Json& before, const Json& after) {
-  const double change = after.get<double>() - before.get<double>();
-  return absl::StrFormat("%15s %12s %13s", Bytes(before), Bytes(after),
-                         (change > 0 ? "+" : "") + FormatBytes(change));
-}
-
-void PrintDiff(std::ostream& out, const Json& json) {
-  for (const char* side : {"before", "after"}) {
-    out << absl::StrFormat("%-7s", side);
-    PrintHeading(out, json[side]);
-  }
-  if (json["before"]["steps"] != json["after"]["steps"]) {
-    out << "The runs differ in their number of steps, and so will their totals: see --steps.\n";
-  }
-  out << absl::StrFormat("\n%15s %12s %13s\n", "before", "after", "change");
-  for (const auto& [key, meaning] :
-       std::array<std::pair<const char*, const char*>, 4>{{{"peak_bytes", "peak live"},
-                                                           {"peak_held_bytes", "peak held"},
-                                                           {"copied_bytes", "copied"},
-                                                           {"allocated_bytes", "allocated"}}}) {
-    out << ChangeColumns(json["before"][key], json["after"][key]) << "  " << meaning << '\n';
-  }
-  for (const Measure& measure : kMeasures) {
-    const Json& rows = json["changes"][measure.key];
-    out << '\n' << measure.title << (rows.empty() ? ": no change\n" : ":\n");
-    for (const Json& row : rows) {
-      PrintRow(out, ChangeColumns(row["before_bytes"], row["after_bytes"]), row);
-    }
-  }
-}
-
 }  // namespace
 
-absl::Status Summarize(Replay& replay, const SummaryOptions& options, std::ostream& out) {
-  Profile profile(replay, options.group_by);
-  ArenaEstimate estimate(replay);
-  ALIQUOT_RETURN_IF_ERROR(profile.Run({&estimate}));
-  const Names& names = replay.names();
-  Json json = Overview(replay, profile);
-  json["peak_at"]["seconds"] = Seconds(replay.peak().time);
-  json["peak_at"]["step"] = replay.peak().step;
-  json["peak_at"]["in"] = Where(names, replay.peak().label);
-  json["held_at_peak"] = HeldAtPeak(replay.peak().levels, profile);
-  json["live_at_peak"] = LiveAtPeak(names, profile, options.top);
-  json["growth"] = Rises(replay, profile, options.top);
-  json["copies"] = MissedRows(names, profile, profile.copies(), options.top);
-  json["refused_forwards"] = MissedRows(names, profile, profile.refusals(), options.top);
-  json["failures"] = Failures(names, profile.totals());
-  json["plan"] = PlanOf(estimate);
-  (options.json ? PrintJson : PrintSummary)(out, json);
+const std::map<std::string, GroupBy>& Groupings() {
+  static const std::map<std::string, GroupBy> kGroupings = {
+      {"node", GroupBy::kNode},   {"op", GroupBy::kOp},         {"line", GroupBy::kLine},
+      {"stack", GroupBy::kStack}, {"module", GroupBy::kModule}, {"role", GroupBy::kRole}};
+  return kGroupings;
+}
+
+absl::Status Summarize(std::span<Replay> replays, const SummaryOptions& options,
+                       std::ostream& out) {
+  Json processes;
+  absl::Status grouping;  // One process that can give it is enough.
+  for (Replay& replay : replays) {
+    Profile profile(replay, options.group_by);
+    ArenaEstimate estimate(replay);
+    ALIQUOT_ASSIGN_OR_RETURN(Json json, SummaryOf(replay, profile, options.top, estimate));
+    if (processes.empty() || !grouping.ok())
+      grouping = CheckGrouping(replay, profile, options.group_by);
+    json["plan"] = PlanOf(estimate);
+    processes.push_back(std::move(json));
+  }
+  ALIQUOT_RETURN_IF_ERROR(grouping);
+  Json json = replays.size() == 1 ? std::move(processes[0]) : JobOf(std::move(processes));
+  if (replays.size() == 1) {
+    for (const std::string& path : TracesOfWorkers(replays[0].reader().origin())) {
+      json["workers"].push_back(path);
+    }
+  }
+  if (options.json) {
+    out << Dump(json, 2) << '\n';
+  } else {
+    PrintSummary(out, json);
+  }
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> SummaryAsJson(Replay& replay, Visitor& other) {
+  Profile profile(replay, GroupBy::kDefault);
+  ALIQUOT_ASSIGN_OR_RETURN(const Json json,
+                           SummaryOf(replay, profile, SummaryOptions().top, other));
+  return Dump(json, -1);
 }
 
 absl::Status Diff(Replay& before, Replay& after, const SummaryOptions& options, std::ostream& out) {
   std::array<Profile, 2> profiles = {Profile(before, options.group_by),
                                      Profile(after, options.group_by)};
   for (Profile& profile : profiles) ALIQUOT_RETURN_IF_ERROR(profile.Run());
+  ALIQUOT_RETURN_IF_ERROR(CheckGrouping(before, profiles[0], options.group_by));
+  ALIQUOT_RETURN_IF_ERROR(CheckGrouping(after, profiles[1], options.group_by));
   const std::vector<Match> matches = MatchOwners({&before, &after}, profiles);
   Json json;
   json["before"] = Overview(before, profiles[0]);
@@ -379,7 +448,14 @@ absl::Status Diff(Replay& before, Replay& after, const SummaryOptions& options, 
   for (const Measure& measure : kMeasures) {
     json["changes"][measure.key] = Changes(matches, measure, options.top);
   }
-  (options.json ? PrintJson : PrintDiff)(out, json);
+  if (json["before"]["copied_bytes"].is_null() || json["after"]["copied_bytes"].is_null()) {
+    json["changes"]["copied"] = json["changes"]["forwarded"] = nullptr;
+  }
+  if (options.json) {
+    out << Dump(json, 2) << '\n';
+  } else {
+    PrintDiff(out, json);
+  }
   return absl::OkStatus();
 }
 

@@ -3,6 +3,7 @@
 
 #include <cerrno>
 #include <cstring>
+#include <filesystem>
 #include <fstream>
 #include <iostream>
 #include <map>
@@ -13,6 +14,7 @@
 #include "aliquot/allocator/status.h"
 #include "tools/command.h"
 #include "tools/trace/export.h"
+#include "tools/trace/input.h"
 #include "tools/trace/summary.h"
 
 namespace aliquot::tools::trace {
@@ -24,17 +26,15 @@ const std::map<std::string, Writer> kFormats = {{"perfetto", WritePerfetto},
                                                 {"snapshot", WriteSnapshot},
                                                 {"pprof", WritePprof},
                                                 {"lifetimes", WriteLifetimes}};
-const std::map<std::string, GroupBy> kGroupings = {{"node", GroupBy::kNode},
-                                                   {"op", GroupBy::kOp},
-                                                   {"line", GroupBy::kLine},
-                                                   {"stack", GroupBy::kStack}};
 
 struct Options {
+  std::vector<std::string> traces;
   std::string trace;
   std::string second_trace;
+  std::string device;
   std::string steps;
   std::string time;
-  std::string group_by = "node";
+  std::string group_by;
   std::string format;
   std::string output;
   SummaryOptions summary;
@@ -79,35 +79,98 @@ bool IsSameFile(const std::string& one, const std::string& other) {
          a.st_ino == b.st_ino;
 }
 
-absl::Status WriteFile(Writer write, Replay& replay, const std::string& path) {
-  const std::string& trace = replay.reader().path();
-  if (IsSameFile(path, trace)) return Invalid(path, ": the output would overwrite the trace");
+absl::Status WriteFile(const std::string& path, const Readers& readers,
+                       absl::FunctionRef<absl::Status(std::ostream&)> write) {
+  for (const auto& reader : readers) {
+    if (IsSameFile(path, reader->origin().path)) {
+      return Invalid(path, ": the output would overwrite the trace");
+    }
+  }
   std::ofstream out(path, std::ios::binary);
   if (!out) return Invalid(path, ": cannot write: ", std::strerror(errno));
-  absl::Status status = write(replay, out);
+  absl::Status status = write(out);
   out.close();
   if (status.ok() && !out) status = Invalid(path, ": cannot write: ", std::strerror(errno));
   if (struct stat about{}; !status.ok() && lstat(path.c_str(), &about) == 0) {
     if (S_ISREG(about.st_mode)) std::remove(path.c_str());  // Half a file would mislead.
   }
-  if (status.ok() && replay.reader().cut_off()) {
-    std::cerr << "aliquot: " << Printable(trace)
+  for (const auto& reader : readers) {
+    if (!status.ok() || !reader->cut_off()) continue;
+    std::cerr << "aliquot: " << Printable(reader->origin().path)
               << " is truncated: it was cut off, and is read up to its last whole record\n";
   }
   return status;
 }
 
+std::string DevicesOf(const Readers& readers) {
+  std::string devices;
+  for (const auto& reader : readers)
+    devices += (devices.empty() ? "" : ", ") + reader->origin().device;
+  return devices.empty() ? "none" : devices;
+}
+
+// The devices of a file, or the one that was asked for.
+absl::StatusOr<Readers> OpenDevices(const std::string& path, const std::string& device) {
+  ALIQUOT_ASSIGN_OR_RETURN(Readers readers, OpenRecording(path));
+  const std::string all = DevicesOf(readers);
+  std::erase_if(readers, [&](const auto& reader) {
+    const std::string& name = reader->origin().device;
+    return !device.empty() && name != device && !name.ends_with(':' + device);
+  });
+  if (readers.empty()) return Invalid(path, ": there is no device ", device, "; it has ", all);
+  return readers;
+}
+
+// Of several devices, the first GPU.
+absl::StatusOr<Readers> OpenOneDevice(const std::string& path, const std::string& device) {
+  ALIQUOT_ASSIGN_OR_RETURN(Readers readers, OpenDevices(path, device));
+  if (readers.size() == 1) return readers;
+  const std::string all = DevicesOf(readers);
+  if (readers[0]->origin().device == "cpu") readers.erase(readers.begin());
+  readers.resize(1);
+  std::cerr << "aliquot: " << Printable(path) << " has " << all << ". This is "
+            << DevicesOf(readers) << "; choose another with --device\n";
+  return readers;
+}
+
+absl::StatusOr<Readers> OpenJob(const Options& options) {
+  Readers all;
+  for (const std::string& argument : options.traces) {
+    std::vector<std::string> paths = {argument};
+    if (std::error_code error; std::filesystem::is_directory(argument, error)) {
+      ALIQUOT_ASSIGN_OR_RETURN(paths, TracesInFolder(argument));
+    }
+    for (const std::string& path : paths) {
+      ALIQUOT_ASSIGN_OR_RETURN(Readers readers, OpenDevices(path, options.device));
+      std::ranges::move(readers, std::back_inserter(all));
+    }
+  }
+  return all;
+}
+
 absl::Status Run(const std::string& verb, Options& options) {
-  options.summary.group_by = kGroupings.at(options.group_by);
-  ALIQUOT_ASSIGN_OR_RETURN(const Range range, ParseRange(options));
-  ALIQUOT_ASSIGN_OR_RETURN(const auto reader, Reader::Open(options.trace));
-  Replay replay(*reader, range);
-  if (verb == "summary") return Summarize(replay, options.summary, std::cout);
-  if (verb == "report") return WriteFile(WriteReport, replay, options.output);
-  if (verb == "export") return WriteFile(kFormats.at(options.format), replay, options.output);
-  ALIQUOT_ASSIGN_OR_RETURN(const auto second_reader, Reader::Open(options.second_trace));
-  Replay second(*second_reader, range);
-  return Diff(replay, second, options.summary, std::cout);
+  if (!options.group_by.empty()) options.summary.group_by = Groupings().at(options.group_by);
+  ALIQUOT_ASSIGN_OR_RETURN(Range range, ParseRange(options));
+  const bool takes_job = verb == "summary" || verb == "report";
+  ALIQUOT_ASSIGN_OR_RETURN(
+      const Readers readers,
+      takes_job ? OpenJob(options) : OpenOneDevice(options.trace, options.device));
+  std::vector<Replay> replays;
+  replays.reserve(readers.size());
+  for (const auto& reader : readers) {
+    range.may_be_empty = !replays.empty();  // A worker may have no steps.
+    replays.emplace_back(*reader, range);
+  }
+  if (verb == "summary") return Summarize(replays, options.summary, std::cout);
+  if (verb != "diff") {
+    return WriteFile(options.output, readers, [&](std::ostream& out) {
+      return takes_job ? WriteReport(replays, out) : kFormats.at(options.format)(replays[0], out);
+    });
+  }
+  ALIQUOT_ASSIGN_OR_RETURN(const Readers second,
+                           OpenOneDevice(options.second_trace, options.device));
+  Replay after(*second[0], range);
+  return Diff(replays[0], after, options.summary, std::cout);
 }
 
 template <typename Value>
@@ -120,23 +183,35 @@ CLI::Validator KeyOf(const std::map<std::string, Value>& choices) {
 
 Action DefineTrace(CLI::App& app) {
   const auto options = std::make_shared<Options>();
-  const auto add_verb = [&](const char* name, const char* summary) {
+  const auto add_verb = [&](const char* name, const char* summary, bool takes_job = false) {
     CLI::App* verb = app.add_subcommand(name, summary);
-    verb->add_option("TRACE", options->trace, "A file written by --trace")->required();
+    if (takes_job) {
+      verb->add_option("TRACE", options->traces,
+                       "Files written by --trace, or their folder; or PyTorch's memory snapshot "
+                       "or profiler JSON")
+          ->required();
+    } else {
+      verb->add_option("TRACE", options->trace,
+                       "A file written by --trace, or PyTorch's memory snapshot or profiler JSON")
+          ->required();
+    }
+    verb->add_option("--device", options->device,
+                     "Only this device of PyTorch's: cuda:1, 1 or cpu");
     verb->add_option("--steps", options->steps, "Only these steps, inclusive: 3, 2:5, 2: or :5")
         ->type_name("FIRST:LAST");
     verb->add_option("--time", options->time, "Only these seconds of the recording: 0.5:2")
         ->type_name("FROM:TO");
     return verb;
   };
-  CLI::App* summary = add_verb("summary", "What holds the peak, what grows, and what was copied");
+  CLI::App* summary = add_verb("summary", "What holds the peak, what grows, and what to do", true);
   CLI::App* diff = add_verb("diff", "What changed between two runs");
   CLI::App* convert = add_verb("export", "Convert for Perfetto, PyTorch, pprof or a planner");
-  CLI::App* report = add_verb("report", "Write one HTML page to explore offline");
+  CLI::App* report = add_verb("report", "Write one HTML page to explore offline", true);
   diff->add_option("AFTER", options->second_trace, "The trace to compare it with")->required();
   for (CLI::App* verb : {summary, diff}) {
-    verb->add_option("--by", options->group_by, "What to group by (default: node, or else line)")
-        ->check(KeyOf(kGroupings));
+    verb->add_option("--by", options->group_by,
+                     "What to group by (default: a model's nodes, or lines)")
+        ->check(KeyOf(Groupings()));
     verb->add_option("--top", options->summary.top, "Rows in each table (default: 10)")
         ->check(CLI::Range(1, 1'000'000));
     verb->add_flag("--json", options->summary.json, "Print one JSON object");

@@ -12,20 +12,25 @@
 #include "runtime/formats/model_file.h"
 #include "runtime/formats/npy.h"
 #include "tools/trace/export.h"
+#include "tools/trace/input.h"
 #include "tools/trace/summary.h"
 
 namespace aliquot {
 namespace {
 
-void ReadTrace(const std::string& path) {
+// A trace, a snapshot or a profile: the contents decide.
+void ReadRecording(const std::string& path) {
   namespace trace = tools::trace;
   const auto summarize = [](trace::Replay& replay, std::ostream& out) {
-    return trace::Summarize(replay, {}, out);
+    return trace::Summarize({&replay, 1}, {}, out);
   };
-  for (const auto write : {+summarize, trace::WriteLifetimes}) {
-    const auto reader = trace::Reader::Open(path);
-    if (!reader.ok()) return;
-    trace::Replay replay(**reader, {});
+  const auto report = [](trace::Replay& replay, std::ostream& out) {
+    return trace::WriteReport({&replay, 1}, out);
+  };
+  for (const auto write : {+summarize, +report, trace::WriteLifetimes}) {
+    const auto readers = trace::OpenRecording(path);
+    if (!readers.ok()) return;
+    trace::Replay replay(*readers->back(), {});
     std::ostringstream out;
     if (!write(replay, out).ok()) return;
   }
@@ -42,7 +47,9 @@ void Load(const std::string& path) {
 // By the extension of the files that each reads.
 const std::map<std::string, void (*)(const std::string&)> kReaders = {
     {"npy", [](const std::string& path) { internal::ReadNpy(path).IgnoreError(); }},
-    {"trace", ReadTrace},
+    {"trace", ReadRecording},
+    {"pickle", ReadRecording},
+    {"json", ReadRecording},
     {"onnx",
      [](const std::string& path) {
        ReadOnnxTensor(path).IgnoreError();

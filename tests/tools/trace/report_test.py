@@ -1,7 +1,7 @@
 """The report page, in headless Chromium."""
 
 import pytest
-from trace_files import FIXTURE, HOSTILE, Trace, aliquot, loop_trace, sharing_trace
+from trace_files import FIXTURE, HOSTILE, TRAINING, Trace, aliquot, loop_trace, sharing_trace
 
 
 @pytest.fixture
@@ -80,6 +80,36 @@ def test_search_looks_through_stacks_and_dims_the_rest(page, show):
     assert text(page, "matches") == "12 blocks"
     assert set(column(page, 1)) == {"train.py:9 (<module>)"}
     assert page.evaluate("byId('map').toDataURL()") != before
+
+
+def test_a_training_run_is_coloured_by_role_or_module_with_like_rows_merged(page, show):
+    show(TRAINING)
+    assert "parameter 36.53 KiB" in text(page, "legend")
+    assert "pins a base" in text(page, "advice")
+    assert column(page, 0)[0] == "512.00 KiB"
+    assert column(page, 3)[0] == "2"
+    page.evaluate("setColouring('module')")
+    assert "parameter" not in text(page, "legend")
+
+
+def test_the_page_opens_on_the_steps(page, show):
+    trace = Trace()
+    for _ in range(100):
+        trace.add("allocate", 0, 100, node="import")
+    for _ in range(10):
+        trace.next_step()
+        trace.add("allocate", 0, 200, node="train")
+    show(trace)
+    assert 95 < page.evaluate("tickOf(state.x[0])") <= 101
+
+
+def test_each_process_of_a_job_has_its_view(page, show, tmp_path):
+    (tmp_path / "job").mkdir()
+    loop_trace().save(tmp_path / "job" / "run.trace")
+    sharing_trace().save(tmp_path / "job" / "run.7.trace")
+    show(tmp_path / "job")
+    assert text(page, "title") == "run.trace"
+    assert "run.7.trace: 7.00 KiB" in text(page, "processes")
 
 
 def test_zoom_and_back(page, show):

@@ -11,6 +11,7 @@ from trace_files import (
     HOSTILE,
     MAGIC,
     SHARING_PEAK,
+    TRAINING,
     Trace,
     aliquot,
     loop_trace,
@@ -31,6 +32,22 @@ def test_aliases_count_once_and_the_parts_add_up(tmp_path):
     assert held.pop("held_bytes") == sum(held.values()) == 8192
     assert held["idle_arena_bytes"] == 1024
     assert found["plan"]["arena_bytes"] == SHARING_PEAK
+
+
+def test_a_version_2_trace_opens():
+    found = summary(TRAINING, "--by", "role")
+    weights = 4 * (64 * 128 + 128 + 128 * 8 + 8)
+    roles = sizes(found["live_at_peak"])
+    assert roles["parameter"] == roles["gradient"] == weights
+    assert found["process_at_peak"]["mapped_bytes"] == weights
+    assert (found["steps"], found["peak_bytes"], found["truncated"]) == (2, 739_484, False)
+    assert found["savings"][0]["line"] == "train.py:10 (<module>)"
+
+
+def test_what_version_1_did_not_measure_is_unknown():
+    assert summary(FIXTURE)["peak_resident_bytes"] is None
+    assert "The whole process: unknown" in aliquot("trace", "summary", FIXTURE)
+    assert "cannot group by role" in aliquot("trace", "summary", FIXTURE, "--by", "role", status=2)
 
 
 def test_copies_and_refusals_come_with_reasons(tmp_path):
@@ -131,7 +148,7 @@ def test_a_cut_trace_opens_up_to_its_last_whole_record(tmp_path):
     [
         (b"", "not an aliquot trace"),
         (b'{"traceEvents": []}', "not an aliquot trace"),
-        (MAGIC + b"\x02\x00\x00", "format version 2"),
+        (MAGIC + b"\x03\x00\x00", "format version 3"),
         (MAGIC + b"\x01", "within its header"),
         (MAGIC + b"\x01\x00\x00\x7f", "at byte 13: unknown record type 127"),
         (MAGIC + b"\x01\x00\x00\x16\x10\x02", "not defined"),
@@ -154,7 +171,7 @@ def test_no_damage_crashes_a_subcommand(tmp_path):
         ["export", "-o", os.devnull, "--format", f] for f in ("perfetto", "snapshot", "pprof")
     ]
     for attempt in range(50):
-        data = bytearray(FIXTURE.read_bytes())
+        data = bytearray(rng.choice([FIXTURE, TRAINING]).read_bytes())
         data[rng.randrange(len(MAGIC), len(data))] ^= 1 << rng.randrange(7)
         path.write_bytes(data)
         command = [os.environ["ALIQUOT_COMMAND"], "trace", *verbs[attempt % len(verbs)], path]

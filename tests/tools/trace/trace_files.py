@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 FIXTURE = Path(__file__).with_name("version1.trace")
+TRAINING = FIXTURE.with_name("version2.trace")  # Two steps of Adam on mapped weights.
 MAGIC = b"\x89ALIQUOT\r\n"
 FIELDS = (
     *("time", "address", "bytes", "stack", "tensor", "type", "place", "node", "op", "slot"),

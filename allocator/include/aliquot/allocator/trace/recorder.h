@@ -28,6 +28,10 @@
 
 namespace aliquot {
 
+namespace internal::trace {
+struct RecorderAccess;
+}
+
 struct StackFrame {
   std::string_view file;
   std::string_view function;
@@ -59,7 +63,7 @@ class TraceRecorder final : public EventSink {
   absl::Status Close();
 
  private:
-  friend class RecordingAllocator;
+  friend struct internal::trace::RecorderAccess;
   class State;
 
   explicit TraceRecorder(std::unique_ptr<State> state);
@@ -82,8 +86,11 @@ class RecordingAllocator final : public Allocator {
   void Deallocate(void* block, size_t bytes, size_t alignment) override;
   AllocatorStats Stats() const override { return upstream_.Stats(); }
   size_t Trim() override;
+  DeviceAccess* device_access() const override { return upstream_.device_access(); }
 
  private:
+  friend struct internal::trace::RecorderAccess;
+
   void RecordHeld();
 
   Allocator& upstream_;
