@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <mutex>
 #include <tuple>
 
+#include "allocator/system/fork_safe_mutex.h"
 #include "runtime/compile/infer.h"
 #include "runtime/compile/journal.h"
 #include "runtime/graph/normalize.h"
@@ -14,8 +14,8 @@ namespace aliquot {
 namespace {
 
 struct PassRegistry {
-  std::mutex mutex;
-  std::vector<Pass> passes;  // In the order in which they run.
+  internal::ForkSafeMutex mutex;
+  std::vector<Pass> passes ALIQUOT_GUARDED_BY(mutex);  // In the order in which they run.
 };
 
 PassRegistry& ThePassRegistry() {
@@ -27,7 +27,7 @@ thread_local const internal::PassNames* only_passes = nullptr;
 
 std::vector<Pass> PassesOf(Phase phase) {
   PassRegistry& registry = ThePassRegistry();
-  const std::lock_guard lock(registry.mutex);
+  const internal::Lock lock(registry.mutex);
   std::vector<Pass> passes;
   std::ranges::copy_if(registry.passes, std::back_inserter(passes), [&](const Pass& pass) {
     return pass.phase == phase && (only_passes == nullptr || only_passes->contains(pass.name));
@@ -39,7 +39,7 @@ std::vector<Pass> PassesOf(Phase phase) {
 
 bool RegisterPass(Pass pass) {
   PassRegistry& registry = ThePassRegistry();
-  const std::lock_guard lock(registry.mutex);
+  const internal::Lock lock(registry.mutex);
   if (!pass.run || std::ranges::count(registry.passes, pass.name, &Pass::name) > 0) return false;
   const auto key = [](const Pass& each) { return std::tie(each.order, each.name); };
   const auto at = std::ranges::lower_bound(registry.passes, key(pass), {}, key);
