@@ -191,7 +191,16 @@ absl::Status PlanCache::Make(Entry& entry, Room room, bool& resized) {
     }
     donor.reset();
   }
-  ALIQUOT_ASSIGN_OR_RETURN(entry.plan, Specialize(*entry.graph, forms, options, allowance));
+  absl::StatusOr<Specialization> plan = Specialize(*entry.graph, forms, options, allowance);
+  // A body is planned without the limit, so it takes the further cuts only if all are asked for.
+  const auto has_bodies = [](const Node& node) { return !node.bodies.empty(); };
+  if (absl::IsResourceExhausted(plan.status()) && options.prefer == Prefer::kSpeed &&
+      std::ranges::any_of(entry.graph->nodes, has_bodies)) {
+    options.prefer = Prefer::kMemory;
+    const BodyOptions bodies(options);
+    plan = Specialize(*entry.graph, forms, options, {});
+  }
+  ALIQUOT_ASSIGN_OR_RETURN(entry.plan, std::move(plan));
   const Lock lock(mutex_);
   HistoryOf(*entry.graph).planned_arena = entry.plan.program->arena_bytes;
   return absl::OkStatus();

@@ -8,7 +8,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 node = helper.make_node
 ISAS = ["ALL", "AVX2", "SSE41"]
@@ -331,6 +331,15 @@ def test_running_out_of_addresses_is_an_error_and_not_a_crash(command):
         assert ended in (0, 1, 2), mib
 
 
+def expect_a_limit_to_take_what_preferring_memory_fits(command):
+    least, usual = (
+        json.loads(command.call(f"--prefer={each}", "--json").stdout)["arena_bytes"]
+        for each in ("memory", "speed")
+    )
+    assert least < usual
+    np.testing.assert_allclose(command.run(f"--memory-limit={least}"), command.run(), atol=1e-2)
+
+
 def test_a_memory_limit_takes_whatever_preferring_memory_fits(command):
     nodes = [
         node("Conv", ["x", "w"], ["a"], pads=[1] * 4),
@@ -340,5 +349,16 @@ def test_a_memory_limit_takes_whatever_preferring_memory_fits(command):
     command.save(
         nodes, normal(4, 17, 5, 4), w=normal(17, 17, 3, 3), m=normal(4, 128), v=ones(1, 17, 1, 1)
     )
-    least = json.loads(command.call("--prefer=memory", "--json").stdout)["arena_bytes"]
-    np.testing.assert_allclose(command.run(f"--memory-limit={least}"), command.run(), atol=1e-2)
+    expect_a_limit_to_take_what_preferring_memory_fits(command)
+
+
+def test_a_memory_limit_reaches_into_a_loop(command):
+    def declared(*names):
+        types = {"turn": TensorProto.INT64, "going": TensorProto.BOOL}
+        return [helper.make_tensor_value_info(name, types.get(name, 1), None) for name in names]
+
+    wide = [node("MatMul", ["a", "w"], ["b"]), node("MatMul", ["b", "v"], ["c"])]
+    body = helper.make_graph(wide, "body", declared("turn", "going", "a"), declared("going", "c"))
+    loop = node("Loop", ["trips", "", "x"], ["y"], body=body)
+    command.save([loop], normal(64, 8), trips=np.int64(2), w=normal(8, 256), v=normal(256, 8) / 64)
+    expect_a_limit_to_take_what_preferring_memory_fits(command)
