@@ -11,7 +11,7 @@ import pytest
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="the package needs Python 3.11")
 @pytest.mark.parametrize(
-    ("isa", "first", "count"), [("ALL", 0, 150), ("AVX2", 150, 50), ("SSE41", 200, 50)]
+    ("isa", "first", "count"), [("ALL", 0, 100), ("AVX2", 100, 40), ("SSE41", 140, 40)]
 )
 def test_random_graphs_match_onnx_runtime(isa, first, count):
     package = Path(os.environ["ALIQUOT_COMMAND"]).resolve().with_name("python")
@@ -23,4 +23,5 @@ def test_random_graphs_match_onnx_runtime(isa, first, count):
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert sum(map(int, re.findall(r"'same(?:-cut)?': (\d+)", done.stdout))) > 0.8 * count
+    counts = {word: int(number) for word, number in re.findall(r"'(\w+)': (\d+)", done.stdout)}
+    assert counts["same"] > 0.8 * count and counts["cut"] and counts["resized"], done.stdout

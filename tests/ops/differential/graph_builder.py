@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 
 F32, F64, I32, I64, BOOL = map(np.dtype, ["float32", "float64", "int32", "int64", "bool"])
 MAX_ELEMENTS = 400_000
+DATA, WEIGHTS, PARAMETER = "x", "w", "p"  # How the name of a feed begins.
 # Before these opsets, the later inputs were attributes.
 WERE_ATTRIBUTES = {
     "Clip": (11, ["min", "max"]),
@@ -21,9 +22,15 @@ WERE_ATTRIBUTES = {
     "ReduceSum": (13, ["axes"]),
     **{
         f"Reduce{op}": (18, ["axes"])
-        for op in ["L1", "L2", "LogSum", "Max", "Mean", "Min", "Prod", "SumSquare"]
+        for op in ["L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare"]
     },
 }
+
+
+def names_read(node):
+    """Its inputs, and whatever its bodies read."""
+    inner = [each for attribute in node.attribute for each in attribute.g.node]
+    return set(node.input).union(*map(names_read, inner))
 
 
 class Value(NamedTuple):
@@ -49,7 +56,7 @@ class Case(NamedTuple):
     dynamic: bool  # Whether the inputs' dimensions are left open.
 
     def model(self):
-        read = {name for node in self.nodes for name in node.input} | {v.name for v in self.outputs}
+        read = set().union(*map(names_read, self.nodes)) | {v.name for v in self.outputs}
 
         def declare(name, dtype, shape):
             return helper.make_tensor_value_info(
@@ -66,9 +73,21 @@ class Case(NamedTuple):
             [declare(v.name, v.dtype, [None] * v.rank) for v in self.outputs],
             [numpy_helper.from_array(a, k) for k, a in self.constants.items() if k in read],
         )
-        return helper.make_model(
-            graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=10
-        )
+        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]
+        return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+
+def is_well_formed(case):
+    """Whether ONNX's inference takes these feeds, and finds no tensor empty."""
+    known = {k: a for k, a in case.feeds.items() if a.size <= 16}
+    rest = {k: a for k, a in case.feeds.items() if k not in known}
+    model = case._replace(constants=case.constants | known, feeds=rest, dynamic=False).model()
+    try:
+        graph = onnx.shape_inference.infer_shapes(model, strict_mode=True, data_prop=True).graph
+    except onnx.shape_inference.InferenceError:
+        return False
+    dims = [d for v in [*graph.value_info, *graph.output] for d in v.type.tensor_type.shape.dim]
+    return all(d.dim_value > 0 for d in dims if d.HasField("dim_value"))
 
 
 class Misfit(Exception):
@@ -90,6 +109,8 @@ class Builder:
         self.special = special  # Whether feeds hold NaN, infinities and extreme integers.
         self.opset = self.pick([9, 10, 11, 12, 13, 14, 17, 17, 18, 19, 20, 20, 22, 23])
         self.late = self.pick([0, 0, 0, 0.15])  # The share of shapes, axes and such that are fed.
+        self.dynamic = self.chance(0.35)  # Whether it is to take other sizes too.
+        self.presents = []  # Caches with their new rows, which a decoder hands back.
         self.nodes, self.constants, self.feeds, self.values, self.count = [], {}, {}, [], 0
 
     def chance(self, p):
@@ -117,12 +138,12 @@ class Builder:
     def parameter(self, values, dtype):
         array = np.asarray(values, dtype)
         return (
-            self.feed(array.shape, array=array)
+            self.feed(array.shape, array=array, role=PARAMETER)
             if self.chance(self.late)
             else self.constant(array, dtype)
         )
 
-    def feed(self, shape, dtype=F32, scale=1.0, array=None):
+    def feed(self, shape, dtype=F32, scale=1.0, array=None, role=DATA):
         if array is None:
             array = self.array(shape, dtype, scale)
             if self.special and array.size and dtype != BOOL and self.chance(0.7):
@@ -142,13 +163,13 @@ class Builder:
                     )
                 for _ in range(self.between(1, 3)):
                     array.flat[self.random.randrange(array.size)] = self.pick(extremes)
-        name = self.name("x")
+        name = self.name(role)
         self.feeds[name] = array
         return Value(name, array.dtype, array.shape)
 
     def weights(self, shape, scale=1.0, dtype=F32, fed=0.08):
         if self.chance(fed):
-            return self.feed(shape, array=self.array(shape, dtype, scale))
+            return self.feed(shape, array=self.array(shape, dtype, scale), role=WEIGHTS)
         return self.constant(self.array(shape, dtype, scale), dtype)
 
     def scalar(self, value, x):
@@ -217,6 +238,18 @@ class Builder:
         self.values += made
         return made[0] if outputs == 1 else made
 
+    def stated(self, op, inputs, like, **attributes):
+        """For ops whose shapes ONNX does not infer. The outputs have the types of `like`."""
+        made = [value._replace(name=self.name("t")) for value in like]
+        names = [v.name if v else "" for v in inputs]
+        self.nodes.append(helper.make_node(op, names, [v.name for v in made], **attributes))
+        self.values += made
+        return made
+
+    def hide(self, *values):
+        """Keeps later motifs from them."""
+        self.values = [v for v in self.values if v not in values]
+
     def commute(self, op, a, b):
         return self.op(op, *self.pick([(a, b), (b, a)]))
 
@@ -241,7 +274,7 @@ class Builder:
         ]
         return (
             self.feed(tuple(shape), x.dtype)
-            if self.chance(0.3)
+            if self.chance(0.8 if self.dynamic else 0.3)
             else self.weights(tuple(shape), dtype=x.dtype)
         )
 
@@ -256,5 +289,5 @@ def pruned(case):
     for node in reversed(case.nodes):
         if any(name in needed and name not in case.feeds for name in node.output):
             nodes.insert(0, node)
-            needed.update(node.input)
+            needed |= names_read(node)
     return case._replace(nodes=nodes, feeds={k: a for k, a in case.feeds.items() if k in needed})

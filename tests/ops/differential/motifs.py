@@ -1,15 +1,13 @@
 """The pieces that random graphs are made of: what the passes look for, and their near misses.
 
 A motif takes the builder and a value, and gives a new value or raises Misfit. A new op or pass gets
-one here, and a weight in the families at the end.
+one, and a weight in families.py.
 """
 
-import contextlib
 import math
-import random
 
 import numpy as np
-from graph_builder import BOOL, F32, F64, I32, I64, Builder, Case, Misfit, Value, need, pruned
+from graph_builder import BOOL, F32, I32, I64, Value, need
 from onnx import helper, numpy_helper
 
 CHANNELS = [1, 2, 3, 4, 5, 7, 8, 8, 12, 16, 16, 17, 24, 31, 32, 32, 33, 40, 48, 64]
@@ -141,7 +139,7 @@ def other_norm(b, x):
         need(math.prod(x.shape[2:]) > 3)
         return b.op("InstanceNormalization", x, b.weights(x.shape[1:2]), b.weights(x.shape[1:2]))
     if kind == "lrn":
-        need(x.rank == 4)
+        need(x.rank == 4 and not b.special)  # ONNX Runtime's running sum never loses an infinity.
         return b.op("LRN", x, size=b.pick([1, 3, 5]), alpha=0.3, beta=b.pick([0.5, 0.75]), bias=1.5)
     axis = b.pick([x.rank - 1] * 3 + [b.between(0, x.rank - 1)])
     need(math.prod(x.shape[axis:]) > 3)
@@ -306,7 +304,8 @@ def pool(b, x):
     if op.startswith("Global"):
         return b.op(op, x)
     kernel, attributes = window(b, x.shape[2:], pooling=True)
-    if "auto_pad" not in attributes and b.chance(0.4):
+    # With NaN only onnx.reference pools rightly, and it cannot round up.
+    if "auto_pad" not in attributes and not b.special and b.chance(0.4):
         attributes["ceil_mode"] = 1
         for i, size in enumerate(
             x.shape[2:]
@@ -318,13 +317,17 @@ def pool(b, x):
                 or math.ceil((size + pads[i] + pads[i + x.rank - 2] - reach) / stride) * stride
                 < size + pads[i]
             )
+    # ONNX Runtime miscounts a rounded-up window before opset 19, and a volume's from then on.
+    counts_padding = b.chance(0.5) and (
+        x.rank < 5 if b.opset >= 19 else "ceil_mode" not in attributes
+    )
     if op == "MaxPool" and x.name in b.feeds and not b.special:
         return b.op(op, x, kernel_shape=kernel, outputs=2, **attributes)[0]
     return b.op(
         op,
         x,
         kernel_shape=kernel,
-        count_include_pad=b.between(0, 1) if op == "AveragePool" else None,
+        count_include_pad=int(counts_padding) if op == "AveragePool" else None,
         **attributes,
     )
 
@@ -536,11 +539,7 @@ def reshape(b, x):
         flat = b.op(
             "Abs" if x.dtype != BOOL else "Not", b.op("Flatten", x, axis=b.between(0, x.rank))
         )
-        name = b.name("t")
-        b.nodes.append(helper.make_node("Shape", [x.name], [name + "s"]))
-        b.nodes.append(helper.make_node("Reshape", [flat.name, name + "s"], [name]))
-        b.values.append(x._replace(name=name))
-        return b.values[-1]
+        return b.stated("Reshape", [flat, b.op("Shape", x)], [x])[0]
     shape, left = [], x.size
     for _ in range(b.pick([1, 2, 3, 3, max(x.rank - 1, 0)])):
         shape.append(b.pick([d for d in range(1, 65) if left % d == 0]))
@@ -614,6 +613,7 @@ def product(b, x):
 def attention(b, x):
     need(x.rank == 3 and x.dtype == F32 and x.size and x.shape[1] <= 160)
     n, length, width = x.shape
+    front = [0, 0] if b.dynamic else [n, length]
     heads, depth = b.pick([1, 2, 3, 4, 6]), b.pick([4, 8, 10])
     if b.chance(0.4):
         qkv = b.op(
@@ -626,7 +626,7 @@ def attention(b, x):
     else:
         qkv = [linear(b, x, heads * depth) for _ in range(3)]
     q, k, v = [
-        b.op("Transpose", b.op("Reshape", part, b.ints([n, length, heads, depth])), perm=order)
+        b.op("Transpose", b.op("Reshape", part, b.ints([*front, heads, depth])), perm=order)
         for part, order in zip(qkv, ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]), strict=False)
     ]
     scores = b.op("Div", b.op("MatMul", q, k), b.scalar(depth**0.5, x))
@@ -657,8 +657,9 @@ def attention(b, x):
             ),
         ]
     )()
+    b.hide(scores)  # Whether a sum of such numbers overflows depends on its precision.
     mixed = b.op("MatMul", b.op("Softmax", scores, axis=b.pick([-1, 3])), v)
-    merged = b.op("Reshape", b.op("Transpose", mixed, perm=[0, 2, 1, 3]), b.ints([n, length, -1]))
+    merged = b.op("Reshape", b.op("Transpose", mixed, perm=[0, 2, 1, 3]), b.ints([*front, -1]))
     return b.commute("Add", linear(b, merged, width), x)
 
 
@@ -812,129 +813,3 @@ def exact(b, x):
             ),
         ]
     )()
-
-
-COMMON = {
-    activation: 5,
-    binary: 4,
-    gate: 2,
-    infinite_at_zero: 1.5,
-    concat: 2.5,
-    split: 1.5,
-    slice_: 1.5,
-    reduction: 1.5,
-    softmax: 1,
-    batch_norm: 2,
-    other_norm: 0.7,
-    pad: 1,
-    reshape: 1,
-    index: 0.7,
-    layer_norm: 0.3,
-    from_shape: 0.4,
-}
-IMAGE = {
-    **COMMON,
-    conv: 10,
-    conv_transpose: 1.5,
-    pool: 3,
-    resize: 2,
-    shuffle: 1.5,
-    residual: 2,
-    excite: 1,
-    linear: 0.5,
-}
-SEQUENCE = {
-    **COMMON,
-    linear: 8,
-    attention: 4,
-    feed_forward: 3,
-    layer_norm: 4,
-    product: 2,
-    reshape: 2,
-    conv: 1,
-}
-GENERIC = {**COMMON, exact: 8, index: 5, reshape: 4, linear: 2, product: 2, reduction: 4}
-
-
-def image_shape(b):
-    return (
-        b.pick([1, 1, 1, 2, 3, 4]),
-        b.pick(CHANNELS),
-        *[b.pick([1, 2, 4, 5, 7, 8, 9, 12, 14, 17]) for _ in range(2)],
-    )
-
-
-def generic_shape(b):
-    return tuple(
-        b.pick([1, 1, 2, 3, 4, 5, 8, 17] + [0] * b.special) for _ in range(b.between(0, 4))
-    )
-
-
-# Each family's share of the seeds, its motifs, the shape of its first input, and whether its feeds
-# hold special values.
-FAMILIES = {
-    "image": (8, IMAGE, image_shape, False),
-    "large": (
-        1,
-        IMAGE,
-        lambda b: (b.pick([1, 1, 2, 5]), b.pick([3, 16, 24]), b.between(28, 56), b.between(28, 56)),
-        False,
-    ),
-    "volume": (
-        2,
-        IMAGE,
-        lambda b: (
-            b.between(1, 3),
-            b.pick(CHANNELS),
-            *b.pick([[b.between(1, 40)], [b.between(1, 7) for _ in range(3)]]),
-        ),
-        False,
-    ),
-    "sequence": (
-        4,
-        SEQUENCE,
-        lambda b: (
-            *b.pick([[], [1], [1], [2], [3]]),
-            b.pick([1, 5, 16, 33, 64, 70, 130]),
-            b.pick(CHANNELS),
-        ),
-        False,
-    ),
-    "generic": (2, GENERIC, generic_shape, False),
-    "extreme": (2, GENERIC, generic_shape, True),
-    "extreme-image": (1, IMAGE, image_shape, True),
-}
-
-
-def generate(seed, family=None):
-    family = (
-        family or random.Random(~seed).choices(list(FAMILIES), [f[0] for f in FAMILIES.values()])[0]
-    )
-    _, motifs, first_shape, special = FAMILIES[family]
-    b = Builder(seed, special)
-    x = b.feed(
-        first_shape(b),
-        b.pick([F32, F32, F32, F64, I32, I64, I64, BOOL]) if motifs is GENERIC else F32,
-    )
-    b.values.append(x)
-    plan = b.random.choices(list(motifs), list(motifs.values()), k=60)
-    if motifs is IMAGE and b.chance(0.8):
-        plan[:0] = [conv]
-    left = b.between(1, 3) if special else b.between(2, 10)
-    for motif in plan:
-        nodes, values = len(b.nodes), len(b.values)
-        try:
-            x = motif(b, x if b.chance(0.85) else b.pick(b.values))
-            left -= 1
-        except Misfit:
-            del b.nodes[nodes:], b.values[values:]
-        if left == 0:
-            break
-    if motifs is IMAGE and b.chance(0.6):  # A last convolution reads any padding lanes.
-        with contextlib.suppress(Misfit):
-            x = conv(b, x, same=True)
-    outputs = list(
-        dict.fromkeys([x] + [b.pick(b.values) for _ in range(b.pick([0, 0, 0, 1, 1, 3]))])
-    )
-    case = pruned(Case(b.nodes, b.constants, b.feeds, outputs, b.opset, b.chance(0.25)))
-    return family, case, {v.name: v for v in b.values}, b.pick([1, 1, 2])
