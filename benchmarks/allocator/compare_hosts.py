@@ -1,20 +1,26 @@
 #!/usr/bin/env python3
 """Runs the workloads of host_workloads.py side by side under several allocators.
 
-Each run is a process of its own, on one thread. The allocators take turns for several rounds, and
-the run with the fastest step counts. The peers are Debian's libtcmalloc-minimal4, libmimalloc2.0
-and libjemalloc2, and aliquot must be importable. The exit status is 1 if any checksum differs.
+Each run is a process of its own, on one thread. They take turns step by step, so that the machine's
+moods are the same for all, and a ratio of times is the median over those turns, in CPU time. The
+peers are Debian's libtcmalloc-minimal4, libmimalloc2.0 and libjemalloc2, and aliquot must be
+importable. The exit status is 1 if any checksum differs.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import ctypes.util
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
+import tempfile
+from functools import partial
+from operator import truediv
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +50,9 @@ def measure_here(workload: str, warmup: int, steps: int) -> None:
     else:
         __import__("torchvision")
     imports = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    report = host_workloads.measure(WORKLOADS[workload](), warmup, steps)
+    # A stopped process has no background threads that could take the wait for idleness.
+    pause = partial(signal.raise_signal, signal.SIGSTOP)
+    report = host_workloads.measure(WORKLOADS[workload](), warmup, steps, pause)
     print(json.dumps({**report, "imports_mib": imports / 2**20}))
 
 
@@ -56,34 +64,55 @@ def environment_for(allocator: str) -> dict[str, str]:
     return environment
 
 
-def measure(allocator: str, workload: str, warmup: int, steps: int) -> dict[str, Any]:
-    launcher = ["-m", "aliquot"] if allocator == "aliquot" else []
+def wait_for_turn_to_end(process: subprocess.Popen[bytes]) -> None:
+    os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+
+
+def measure(allocators: list[str], workload: str, warmup: int, steps: int) -> dict[str, Any]:
+    """One round: the report of each allocator."""
     arguments = [workload, "--here", f"--warmup={warmup}", f"--steps={steps}"]
-    result = subprocess.run(
-        [sys.executable, *launcher, __file__, *arguments],
-        env=environment_for(allocator),
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    if result.returncode != 0 or "keeps its own allocator" in result.stderr:
-        sys.exit(f"{workload} failed under {allocator}:\n{result.stderr}")
-    report: dict[str, Any] = json.loads(result.stdout)
-    report["above_imports_mib"] = report["peak_rss_mib"] - report["imports_mib"]
-    return report
+    with contextlib.ExitStack() as stack:
+        processes, logs = {}, {}
+        for name in allocators:
+            launcher = ["-m", "aliquot"] if name == "aliquot" else []
+            logs[name] = stack.enter_context(tempfile.TemporaryFile("w+"))
+            processes[name] = process = subprocess.Popen(
+                [sys.executable, *launcher, __file__, *arguments],
+                env=environment_for(name),
+                stdout=subprocess.PIPE,
+                stderr=logs[name],
+            )
+            stack.callback(process.kill)
+            wait_for_turn_to_end(process)
+        reports = {}
+        for turn in range(1, steps + 1):
+            for name, process in processes.items():
+                process.send_signal(signal.SIGCONT)
+                if turn < steps and process.returncode is None:
+                    wait_for_turn_to_end(process)
+                    continue
+                output = process.communicate()[0]
+                logs[name].seek(0)
+                log = logs[name].read()
+                if process.returncode != 0 or "keeps its own allocator" in log:
+                    sys.exit(f"{workload} failed under {name}:\n{log}")
+                reports[name] = json.loads(output)
+    return reports
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=DEFAULT_WORKLOADS)
     parser.add_argument("--allocators", nargs="+", choices=ALLOCATORS, default=ALLOCATORS)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--warmup", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=15)
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"no workload {', '.join(unknown)}; there are {', '.join(WORKLOADS)}")
+    if options.steps < 1 or options.rounds < 1:
+        parser.error("--steps and --rounds must be at least 1")
     if options.here:
         measure_here(options.workloads[0], options.warmup, options.steps)
         return 0
@@ -93,27 +122,31 @@ def main() -> int:
     print("  allocator   best ms    CPU ms    faults  MiB above imports")
     for workload in options.workloads:
         print(workload)
-        runs: dict[str, list[dict[str, Any]]] = {name: [] for name in options.allocators}
-        for name in options.allocators * options.rounds:
-            runs[name].append(measure(name, workload, options.warmup, options.steps))
-        reports = {name: min(runs[name], key=lambda run: run["min_step_s"]) for name in runs}
-        for name, report in reports.items():
-            cpu = report["user_s_per_step"] + report["system_s_per_step"]
+        rounds = [
+            measure(options.allocators, workload, options.warmup, options.steps)
+            for _ in range(options.rounds)
+        ]
+        seconds, memory = {}, {}
+        for name in options.allocators:
+            runs = [reports[name] for reports in rounds]
+            seconds[name] = [step for run in runs for step in run["cpu_s"]]
+            memory[name] = statistics.median(r["peak_rss_mib"] - r["imports_mib"] for r in runs)
+            best = min(run["min_step_s"] for run in runs)
+            faults = statistics.mean(run["minor_faults_per_step"] for run in runs)
             print(
-                f"  {name:9} {report['min_step_s'] * 1000:9.1f} {cpu * 1000:9.1f}"
-                f" {report['minor_faults_per_step']:9.0f} {report['above_imports_mib']:9.1f}",
-                flush=True,
+                f"  {name:9} {best * 1000:9.1f} {statistics.median(seconds[name]) * 1000:9.1f}"
+                f" {faults:9.0f} {memory[name]:9.1f}"
             )
-        if len({str(run["checksums"]) for name in runs for run in runs[name]}) > 1:
+        if len({str(run["checksums"]) for reports in rounds for run in reports.values()}) > 1:
             print("  the checksums differ")
             status = 1
-        if {"aliquot", "tcmalloc", "jemalloc"} <= set(reports):
-            ours = reports.pop("aliquot")
-            time = ours["min_step_s"] / min(report["min_step_s"] for report in reports.values())
-            leaner = min(reports[name]["above_imports_mib"] for name in ("tcmalloc", "jemalloc"))
-            memory_ratios.append(ours["above_imports_mib"] / leaner)
+        if {"aliquot", "tcmalloc", "jemalloc"} <= set(seconds):
+            ours = seconds.pop("aliquot")
+            time = max(statistics.median(map(truediv, ours, peer)) for peer in seconds.values())
+            memory_ratios.append(memory["aliquot"] / min(memory["tcmalloc"], memory["jemalloc"]))
             print(
-                f"  time {time:.2f}x the fastest peer, memory {memory_ratios[-1]:.2f}x the leaner"
+                f"  time {time:.2f}x the fastest peer, memory {memory_ratios[-1]:.2f}x the leaner",
+                flush=True,
             )
     if memory_ratios:
         print(f"memory, geometric mean: {statistics.geometric_mean(memory_ratios):.3f}x")
