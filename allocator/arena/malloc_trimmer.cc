@@ -9,7 +9,7 @@
 namespace aliquot::internal {
 
 void MallocTrimmer::NoteGrowth(size_t bytes) {
-  if ((unchecked_bytes_ += bytes) < kHugePageBytes) return;
+  if (unchecked_bytes_.fetch_add(bytes) + bytes < kHugePageBytes) return;
   unchecked_bytes_ = 0;
   const size_t resident = ProcessResidentBytes();
   // A vast block may never be written, and must not put the next trim out of reach.

@@ -88,6 +88,15 @@ TEST_F(DeviceMemory, TheLimitHolds) {
   EXPECT_TRUE(FailsWith(Tensor::Allocate(DType::kUint8, {9 << 20}, limited_), "out of memory"));
 }
 
+TEST_F(DeviceMemory, TheRecorderPassesItOn) {
+  const std::string path = Text(testing::TempDir(), "device-", getpid(), ".trace");
+  const auto recorder = Must(TraceRecorder::Open(path));
+  RecordingAllocator recording(device_, *recorder);
+  EXPECT_EQ(Download(Must(TensorOf({2}, {1, 2}).Clone(recording))), (Values{1, 2}));
+  Must(recorder->Close());
+  unlink(path.c_str());
+}
+
 TEST_F(DeviceMemory, TheGuardAndContainersRefuseIt) {
   std::vector<std::string> faults;
   GuardAllocator guard(device_, {.on_fault = [&](auto& fault) { faults.push_back(Text(fault)); }});
