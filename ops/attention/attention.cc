@@ -109,6 +109,7 @@ absl::StatusOr<Problem> ReadProblem(const PrepareContext& node) {
   p.fill = node.attribute<float>("fill");
   p.fill_replaces = node.attribute<int64_t>("fill_replaces") != 0;
   p.bias_first = node.attribute<int64_t>("bias_first") != 0;
+  p.zero_if_no_key = node.attribute<int64_t>("zero_if_no_key") != 0;
   p.zero_if_undefined = node.attribute<int64_t>("zero_if_undefined") != 0;
   return p;
 }
@@ -208,7 +209,8 @@ void RegisterAttention() {
                            {"fill", -kInfinity},
                            {"fill_replaces", 0},
                            {"bias_first", 0},
-                           {"zero_if_undefined", 1},
+                           {"zero_if_no_key", 1},
+                           {"zero_if_undefined", 0},
                            {kOutputOrder, in_order}};
   for (const char* order : kOrderOf) {
     if (order != nullptr) attributes.Set(order, in_order);

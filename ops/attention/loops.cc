@@ -102,7 +102,7 @@ void MaskAndCentre(const ScoreBlock& block) {
         const uint64_t bits = p.allowed[key] >> lane;
         score =
             hn::IfThenElse(hn::LoadMaskBits(D(), reinterpret_cast<const uint8_t*>(&bits)), score,
-                           hn::MulAdd(score, hn::Set(D(), p.keep), hn::Set(D(), p.fill)));
+                           hn::Add(p.keeps ? score : hn::Zero(D()), hn::Set(D(), p.fill)));
       }
       if (p.bias != nullptr && !p.bias_first) score = hn::Add(score, hn::LoadU(D(), p.bias + at));
       top = hn::Max(top, score);

@@ -35,8 +35,9 @@ struct ScoreBlock {
   int64_t keys, lanes;
   float* scores;            // With room for one more row.
   const uint64_t* allowed;  // For each key, a bit for each lane. Null if all are.
-  float keep, fill;         // A score that is not allowed becomes `score * keep + fill`.
-  const float* bias;        // Null, or laid out as the scores.
+  bool keeps;  // A score that is not allowed becomes `fill`, or has it added if this is set.
+  float fill;
+  const float* bias;  // Null, or laid out as the scores.
   bool bias_first;
   float* top;  // The highest score of each lane so far.
 };

@@ -44,7 +44,9 @@ struct Problem {
   float fill = 0;  // What a failed condition adds to the score, or puts in its place.
   bool fill_replaces = false;
   bool bias_first = false;
-  bool zero_if_undefined = false;  // As when no key counts; otherwise the result is NaN.
+  // Without these, the weights of a query are NaN if no key counts, or if a score is NaN.
+  bool zero_if_no_key = false;
+  bool zero_if_undefined = false;
 };
 
 // The scratch of one thread, and the work on the step's threads. Neither holds more than a block of

@@ -239,6 +239,7 @@ const Node* SoftmaxBehind(const Rewriter& at, ValueId weights, Draft& draft) {
   const Node* test = where != nullptr ? at.Producer(where->inputs[0], "IsNaN") : nullptr;
   const bool guarded = test != nullptr && test->inputs[0] == where->inputs[2] &&
                        LoneFloat(at, where->inputs[1]) == 0;
+  draft.attributes.Set("zero_if_no_key", guarded ? 1 : 0);
   draft.attributes.Set("zero_if_undefined", guarded ? 1 : 0);
   const Node* softmax = Behind(at, guarded ? where->inputs[2] : weights, "Softmax");
   if (softmax == nullptr || (softmax->attributes.Get<int64_t>("axis") + 4) % 4 != 3) return nullptr;

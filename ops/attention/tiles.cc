@@ -256,8 +256,8 @@ class TileWorker {
       Scale(scores, count * lanes_, p_.softcap);
     }
     loops::MaskAndCentre({count, lanes_, scores, allowed_ != nullptr ? allowed_ + first : nullptr,
-                          p_.fill_replaces ? 0.0f : 1.0f, p_.fill, LoadBias(first, count),
-                          p_.bias_first, scratch_ + at_.top});
+                          !p_.fill_replaces, p_.fill, LoadBias(first, count), p_.bias_first,
+                          scratch_ + at_.top});
     simd::Activate({Function::kExp}, scores, scores, (count + 1) * lanes_);
     const float one = 1;
     loops::Multiply({1, count, lanes_, &one, 0, 0, scores, lanes_, scratch_ + at_.total, 0,
@@ -296,8 +296,20 @@ class TileWorker {
       const float inverse = total > 0 ? 1 / total : std::numeric_limits<float>::quiet_NaN();
       simd::Combine(Arithmetic::kMul, few_ ? results + lane * width : row, 1, &inverse, 0, row,
                     width);
-      if (!(total > 0) && (p_.zero_if_undefined || p_.key_count == 0))
-        std::fill_n(row, width, 0.0f);
+      if (total == 0 && (p_.zero_if_no_key || p_.key_count == 0)) std::fill_n(row, width, 0.0f);
+      if (std::isnan(total) && p_.zero_if_undefined) WeighByZero(lane, row);
+    }
+  }
+
+  // Not simply zeros, since a value that is NaN or infinite must still show.
+  void WeighByZero(int64_t lane, float* row) const {
+    std::fill_n(row, p_.value_width(), 0.0f);
+    int64_t left = p_.key_count;
+    for (const auto& [keys, values] : p_.parts) {
+      for (int64_t key = 0; key < keys.sizes[2] && left > 0; ++key, --left) {
+        const float* const value = Rows(values, lane, key);
+        for (int64_t i = 0; i < p_.value_width(); ++i) row[i] += 0 * value[i];
+      }
     }
   }
 
