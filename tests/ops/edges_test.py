@@ -122,6 +122,29 @@ def test_max_pooling_keeps_nan_in_either_layout(command):
         np.testing.assert_array_equal(got.ravel(), [np.nan] * 4 + [1])
 
 
+@pytest.mark.parametrize("count", [2, 20])
+def test_attention_neither_hides_nan_nor_spreads_it(command, count):
+    """Head 0 has a NaN query, head 1 a NaN key that is masked out, and head 2 both a NaN query and
+    a NaN value."""
+    q, k, v = ones(1, 3, count, 4), ones(1, 3, 3, 4), ones(1, 3, 3, 4)
+    q[0, [0, 2]] = k[0, 1, 0] = v[0, 2, 1, 0] = np.nan
+    nodes = [
+        node("Transpose", ["x"], ["t"], perm=[0, 1, 3, 2]),
+        node("MatMul", ["q", "t"], ["s"]),
+        node("Where", ["seen", "s", "low"], ["m"]),
+        node("Softmax", ["m"], ["p"]),
+        node("IsNaN", ["p"], ["n"]),
+        node("Where", ["n", "zero", "p"], ["w"]),
+        node("MatMul", ["w", "v"], ["y_guarded"]),
+    ]
+    numbers = {"seen": [False, True, True], "low": np.float32(-np.inf), "zero": np.float32(0)}
+    got = command.save(nodes, k, q=q, v=v, **numbers).run()
+    np.testing.assert_allclose(got[0, :, -1], [[0] * 4, [1] * 4, [np.nan, 0, 0, 0]], 1e-6)
+    assert "_Attention" in command.call("--json", verb="explain").stdout
+    op = node("Attention", ["q", "x", "v"], ["y"])
+    assert np.isnan(command.save([op], k, 23, q=q, v=v).run()).all()
+
+
 def test_long_sums_do_not_drift(command):
     x = np.full((1, 2, 1, 1 << 19), 1.1, np.float32)
     x[..., 0] = 2
@@ -362,3 +385,13 @@ def test_a_memory_limit_reaches_into_a_loop(command):
     loop = node("Loop", ["trips", "", "x"], ["y"], body=body)
     command.save([loop], normal(64, 8), trips=np.int64(2), w=normal(8, 256), v=normal(256, 8) / 64)
     expect_a_limit_to_take_what_preferring_memory_fits(command)
+
+
+def test_a_memory_limit_judges_the_plan_that_knows_a_fed_axis(command):
+    nodes = [
+        node("Cast", ["x"], ["a"], to=TensorProto.FLOAT),
+        node("Mul", ["a", "w"], ["b"]),
+        node("ReduceSum", ["b", "x"], ["y"]),
+    ]
+    command.save(nodes, np.int64([1]), w=ones(256, 256))
+    assert (command.run("--memory-limit=160K") == 256).all()
