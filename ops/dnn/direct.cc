@@ -20,6 +20,7 @@ constexpr int64_t kPixelsInBand = 400;
 constexpr int64_t kLeastPixelsInBand = 48;  // Where more bands are made for the threads' sake.
 constexpr int64_t kTasksPerThread = 4;
 constexpr int64_t kTermsInSlice = 640;
+constexpr int64_t kElementsInDepthwiseTask = 8 << 10;  // Small planes go together.
 
 // Neighbouring outputs along one axis that have the same taps inside the source.
 struct Stretch {
@@ -58,7 +59,7 @@ class DirectRun {
   void Run() const {
     const int64_t columns = window_.output[1], rows = window_.output[0];
     const int64_t teams = CeilDiv(output_blocks_, most_blocks_);
-    const int64_t images = problem_.batch * problem_.groups;
+    const int64_t images = problem_.batch * groups_;
     const int threads = internal::TeamSize();
     const int64_t for_threads =
         threads == 1 ? 1 : CeilDiv(kTasksPerThread * threads, images * teams);
@@ -94,15 +95,17 @@ class DirectRun {
   using Runs = absl::InlinedVector<simd::Displacement, 160>;
 
   void Make(const Task& task) const {
-    const int64_t group_block = task.image % problem_.groups * output_blocks_;
+    const int64_t group_block = task.image % groups_ * output_blocks_;
     const auto weights_of = [&](int64_t block) {
       return w_ + (group_block + block) * w_block_step_;
     };
     const int64_t y_row_step = window_.output[1] * lanes_;
     simd::ConvolutionPatch patch{.blocks = task.blocks,
-                                 .whole_blocks = !plain_,
+                                 .whole_blocks = !plain_ && !depthwise_,
+                                 .depthwise = depthwise_,
                                  .x_row_step = window_.strides[0] * x_row_,
                                  .x_column_step = window_.strides[1] * x_pixel_,
+                                 .x_block_step = x_plane_,
                                  .w = weights_of(task.first_block),
                                  .w_block_step = w_block_step_,
                                  .y_row_step = y_row_step,
@@ -131,7 +134,7 @@ class DirectRun {
           patch.y = y + top * y_row_step + columns.first * lanes_;
           ListRuns(runs, rows, columns, first, end);
           patch.runs = runs;
-          AimAtSource(patch, task.image, top, rows, columns);
+          AimAtSource(patch, task, top, rows, columns);
           simd::Convolve(patch, upcoming);
         }
       }
@@ -160,13 +163,15 @@ class DirectRun {
   }
 
   // At the first tap of the patch's first pixel. A patch that lies in the padding reads nothing.
-  void AimAtSource(simd::ConvolutionPatch& patch, int64_t image, int64_t top, const Stretch& rows,
-                   const Stretch& columns) const {
+  void AimAtSource(simd::ConvolutionPatch& patch, const Task& task, int64_t top,
+                   const Stretch& rows, const Stretch& columns) const {
     const auto coordinate = [&](int axis, int64_t output, int64_t tap) {
       return output * window_.strides[axis] - window_.pads_before[axis] +
              tap * window_.dilations[axis];
     };
-    patch.x = x_ + image * planes_ * x_plane_;
+    const int64_t plane =
+        depthwise_ ? task.image * output_blocks_ + task.first_block : task.image * planes_;
+    patch.x = x_ + plane * x_plane_;
     if (patch.runs.empty()) return;
     patch.x += coordinate(0, top, rows.first_tap) * x_row_ +
                coordinate(1, columns.first, columns.first_tap) * x_pixel_;
@@ -181,22 +186,26 @@ class DirectRun {
   const Stretches row_stretches_ = StretchesAlong(problem_, 0);
   const Stretches column_stretches_ = StretchesAlong(problem_, 1);
   const bool plain_ = problem_.form == Form::kFirstConv;
+  const bool depthwise_ = problem_.form == Form::kDepthwiseConv;
+  const int64_t groups_ = depthwise_ ? 1 : problem_.groups;
   const int64_t lanes_ = simd::ConvolutionLanes();
-  const int64_t most_blocks_ = simd::ConvolutionBlocks();
   const int64_t taps_ = window_.kernel[0] * window_.kernel[1];
   // Distances in the source, whose planes are channels if it is plain and blocks if not.
   const int64_t x_pixel_ = plain_ ? 1 : lanes_;
   const int64_t x_row_ = problem_.size[1] * x_pixel_;
   const int64_t x_plane_ = problem_.size[0] * x_row_;
-  // Of one group.
-  const int64_t planes_ = problem_.inputs / problem_.groups / x_pixel_;
-  const int64_t output_blocks_ = problem_.outputs / problem_.groups / lanes_;
+  const int64_t most_blocks_ =
+      depthwise_ ? CeilDiv(kElementsInDepthwiseTask, x_plane_) : simd::ConvolutionBlocks();
+  const int64_t planes_ =
+      depthwise_ ? 1 : problem_.inputs / groups_ / x_pixel_;  // For each output.
+  const int64_t terms_in_run_ = depthwise_ ? 1 : x_pixel_;
+  const int64_t output_blocks_ = problem_.outputs / groups_ / lanes_;  // Of one group.
   // Distances in the weights.
-  const int64_t w_tap_ = (plain_ ? planes_ : lanes_) * lanes_;
+  const int64_t w_tap_ = (plain_ ? planes_ : terms_in_run_) * lanes_;
   const int64_t w_plane_ = plain_ ? lanes_ : taps_ * w_tap_;
-  const int64_t w_block_step_ = planes_ * x_pixel_ * taps_ * lanes_;
+  const int64_t w_block_step_ = planes_ * terms_in_run_ * taps_ * lanes_;
   const int64_t planes_in_slice_ =
-      CeilDiv(planes_, CeilDiv(planes_ * x_pixel_ * taps_, kTermsInSlice));
+      CeilDiv(planes_, CeilDiv(planes_ * terms_in_run_ * taps_, kTermsInSlice));
 };
 
 class DirectPrimitive final : public Primitive {

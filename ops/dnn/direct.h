@@ -1,4 +1,4 @@
-// Dense convolutions into blocked images, of any size. No code is generated, and no scratch used.
+// Convolutions into blocked images, of any size. No code is generated, and no scratch used.
 #pragma once
 
 #include <memory>
@@ -7,8 +7,9 @@
 
 namespace aliquot::ops::dnn {
 
-// For kBlockedConv and kFirstConv, with blocks of simd::ConvolutionLanes() channels. An output
-// depends on neither the size of the image, the other output channels nor the threads.
+// For kBlockedConv, kFirstConv and kDepthwiseConv, with blocks of simd::ConvolutionLanes()
+// channels. An output depends on neither the size of the image, the other output channels nor the
+// threads.
 std::shared_ptr<const Primitive> DirectConvolution(const Problem& problem);
 
 }  // namespace aliquot::ops::dnn

@@ -354,7 +354,8 @@ std::shared_ptr<const Primitive> Primitive::For(const Problem& problem) {
   if (problem.form == Form::kProduct || problem.form == Form::kPackedProduct) {
     return std::make_shared<ProductPrimitive>(problem);
   }
-  if ((problem.form == Form::kBlockedConv || problem.form == Form::kFirstConv) &&
+  if ((problem.form == Form::kBlockedConv || problem.form == Form::kFirstConv ||
+       problem.form == Form::kDepthwiseConv) &&
       BlockSize() == simd::ConvolutionLanes()) {
     return DirectConvolution(problem);
   }

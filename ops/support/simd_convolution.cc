@@ -29,6 +29,7 @@ constexpr int TilePixels(int64_t blocks) { return blocks == kTileBlocks ? 6 : 8;
 // Pixels of one row at a known distance need only one address.
 constexpr int kRowTilePixels = 14;
 constexpr int kRowTileBlocks = kTileBlocks / 2;
+constexpr int kDepthwiseTilePixels = 8;
 
 // The next pixel of a patch.
 struct Cursor {
@@ -166,6 +167,37 @@ HWY_NOINLINE void ConvolveTile(const ConvolutionPatch& patch, Cursor& next,
   }
 }
 
+template <typename Pixels>
+HWY_NOINLINE void DepthwiseTile(const ConvolutionPatch& patch, Cursor& next,
+                                UpcomingWeights& /*upcoming*/) {
+  const Floats d;
+  constexpr int kPixels = Pixels::kPixels;
+  const Pixels pixels(patch, next);
+  for (int64_t block = 0; block < patch.blocks; ++block) {
+    const int64_t x = block * patch.x_block_step, y = block * patch.y_block_step;
+    const float* const w = patch.w + block * patch.w_block_step;
+    const Vector bias =
+        patch.bias != nullptr ? hn::LoadU(d, patch.bias + block * kLanes) : hn::Zero(d);
+    Vector sums[kPixels];
+#pragma GCC unroll 14
+    for (int i = 0; i < kPixels; ++i) sums[i] = bias;
+    for (const Displacement run : patch.runs) {
+      const Vector weights = hn::LoadU(d, w + run.w);
+#pragma GCC unroll 14
+      for (int i = 0; i < kPixels; ++i) {
+        sums[i] = hn::MulAdd(hn::LoadU(d, pixels.x(i, x + run.x)), weights, sums[i]);
+      }
+    }
+    if (patch.adds) {
+#pragma GCC unroll 14
+      for (int i = 0; i < kPixels; ++i) sums[i] = hn::Add(sums[i], hn::LoadU(d, pixels.y(i, y)));
+    }
+    const Vector least = hn::Set(d, patch.least), most = hn::Set(d, patch.most);
+#pragma GCC unroll 14
+    for (int i = 0; i < kPixels; ++i) hn::StoreU(Clip(sums[i], least, most), d, pixels.y(i, y));
+  }
+}
+
 using Tile = void (*)(const ConvolutionPatch&, Cursor&, UpcomingWeights&);
 
 template <int kTerms, int kBlocks = kTileBlocks, int kPixels = TilePixels(kBlocks)>
@@ -179,12 +211,25 @@ HWY_INLINE Tile TileOf(int64_t blocks, int64_t pixels) {
   return ConvolveTile<kTerms, AnyPixels<kPixels>, kBlocks>;
 }
 
+template <int kPixels = kDepthwiseTilePixels>
+HWY_INLINE Tile DepthwiseTileOf(int64_t blocks, int64_t pixels) {
+  if constexpr (kPixels > 1) {
+    if (pixels < kPixels) return DepthwiseTileOf<kPixels - 1>(blocks, pixels);
+  }
+  return DepthwiseTile<AnyPixels<kPixels>>;
+}
+
 // Null if there is none for this patch.
 template <int kBlocks = kRowTileBlocks>
 Tile RowTileFor(const ConvolutionPatch& patch) {
+  const int64_t step = patch.x_column_step;
+  if (patch.depthwise) {
+    return step == kLanes       ? DepthwiseTile<RowOfPixels<kLanes>>
+           : step == 2 * kLanes ? DepthwiseTile<RowOfPixels<2 * kLanes>>
+                                : nullptr;
+  }
   if constexpr (kBlocks > 0) {
     if (patch.blocks != kBlocks) return RowTileFor<kBlocks - 1>(patch);
-    const int64_t step = patch.x_column_step;
     if (patch.whole_blocks && step == kLanes) {
       return ConvolveTile<kLanes, RowOfPixels<kLanes>, kBlocks>;
     }
@@ -195,10 +240,13 @@ Tile RowTileFor(const ConvolutionPatch& patch) {
 }
 
 void ConvolveByAnyTiles(const ConvolutionPatch& patch, UpcomingWeights& upcoming) {
-  const auto tile_of = patch.whole_blocks ? TileOf<kLanes> : TileOf<1>;
+  const auto tile_of = patch.depthwise      ? DepthwiseTileOf<>
+                       : patch.whole_blocks ? TileOf<kLanes>
+                                            : TileOf<1>;
   // Tiles of about equal size: a last one of a single pixel would wait on its own sums.
   const int64_t pixels = patch.rows * patch.columns;
-  const int64_t tiles = (pixels + TilePixels(patch.blocks) - 1) / TilePixels(patch.blocks);
+  const int64_t most = patch.depthwise ? kDepthwiseTilePixels : TilePixels(patch.blocks);
+  const int64_t tiles = (pixels + most - 1) / most;
   const Tile smaller = tile_of(patch.blocks, pixels / tiles);
   const Tile larger = tile_of(patch.blocks, pixels / tiles + 1);
   const int64_t larger_tiles = pixels % tiles;

@@ -40,10 +40,14 @@ struct ConvolutionPatch {
   // Whether a run has a term for each channel of a block, which are neighbours in both operands. If
   // not, it has one term.
   bool whole_blocks = false;
+  // A term is a vector of `x` times one of `w` instead, and each of any number of blocks has a
+  // plane of the source to itself.
+  bool depthwise = false;
 
   const float* x = nullptr;
   int64_t x_row_step = 0;  // From one output pixel's window to the next.
   int64_t x_column_step = 0;
+  int64_t x_block_step = 0;  // If depthwise.
   const float* w = nullptr;
   int64_t w_block_step = 0;
   float* y = nullptr;

@@ -166,9 +166,9 @@ TEST_F(ChangingShapes, AShapeThatDoesNotFitFailsAndSpoilsNothing) {
 
 TEST_F(ChangingShapes, PlansAndCodeStayWithinTheirBoundAndGoWithTrim) {
   constexpr size_t kBound = 600 << 10;
-  // A depthwise convolution has code generated for each size.
+  // A convolution in narrow groups has code generated for each size.
   const ValueId image =
-      Add("Conv", {Input("x", {1, 3, kAnyDim, 9}), Weights({3, 1, 3, 3})}, {{"group", 3}});
+      Add("Conv", {Input("x", {1, 3, kAnyDim, 9}), Weights({6, 1, 3, 3})}, {{"group", 3}});
   const Model model = Make({Add("Relu", {image})}, {.max_cache_bytes = kBound});
   const auto run = [&](int height) { return Must(model.Run({{"x", Noise({1, 3, height, 9})}})); };
   const StepStats first = run(20).stats;

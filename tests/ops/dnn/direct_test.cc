@@ -73,9 +73,11 @@ class DirectConvolutionTest : public testing::TestWithParam<int64_t> {
                              tap % window.kernel[1] * window.dilations[1];
       if (row < 0 || row >= height || column < 0 || column >= width) continue;
       for (int64_t i = 0; i < inputs; ++i) {
-        const int64_t term =
-            plain ? tap * inputs + i : (i / block * taps + tap) * block + i % block;
-        sum += x[(((first + i) / block * height + row) * width + column) * block + i % block] *
+        const int64_t term = plain || problem.form == Form::kDepthwiseConv
+                                 ? tap * inputs + i
+                                 : (i / block * taps + tap) * block + i % block;
+        sum += x[(((first + i) / block * height + row) * width + column) * block +
+                 (first + i) % block] *
                w[term * lanes_];
       }
     }
@@ -132,6 +134,31 @@ TEST_P(DirectConvolutionTest, HasEveryWindowAndEpilogue) {
     AddRandomAxis(problem);
     AddRandomAxis(problem);
     Check(problem, 1);
+  }
+}
+
+TEST_P(DirectConvolutionTest, ConvolvesEachChannelOnItsOwn) {
+  for (int round = 0; round < 30; ++round) {
+    SCOPED_TRACE(round);
+    const int64_t channels = Between(1, 3) * lanes_;
+    Problem problem{.form = Form::kDepthwiseConv,
+                    .batch = round % 7 == 0 ? 2 : 1,
+                    .inputs = channels,
+                    .outputs = channels,
+                    .groups = channels,
+                    .has_bias = Between(0, 1) == 1,
+                    .accumulates = Between(0, 1) == 1,
+                    .activation = kActivations[round % 3]};
+    if (round < 4) {
+      const int64_t stride = 1 + round % 2;
+      problem.size = {25, 33};
+      problem.window = {{3, 3}, {stride, stride}, {1, 1},
+                        {1, 1}, {1, 1},           {24 / stride + 1, 32 / stride + 1}};
+    } else {
+      AddRandomAxis(problem);
+      AddRandomAxis(problem);
+    }
+    Check(problem, round < 2 ? 2 : 1);
   }
 }
 
