@@ -296,13 +296,15 @@ class Blocker {
         attributes.Get<std::string>("keep_aspect_ratio_policy") != "stretch") {
       return;
     }
-    std::vector<ValueId> inputs = {twin, kNoValue};
-    for (const size_t index : {2, 3}) {
-      const Tensor list = at_->constant(at_->input(index));
+    std::vector<ValueId> inputs = {twin, kNoValue, kNoValue, kNoValue};
+    if (const Tensor list = at_->constant(at_->input(2)); list.elements() == 4) {
       const std::span<const float> scales = list.values<float>();
-      if (scales.size() == 4 && (scales[0] != 1 || scales[1] != 1)) return;
-      inputs.push_back(list.elements() == 4 ? at_->graph().AddConstant(*list.View(2, {2}))
-                                            : kNoValue);
+      if (scales.size() != 4 || scales[0] != 1 || scales[1] != 1) return;
+      inputs[2] = at_->graph().AddConstant(*list.View(2, {2}));
+    }
+    // As a node, which a resized plan folds again.
+    if (at_->constant(at_->input(3)).elements() == 4) {
+      inputs[3] = at_->Add("Gather", {at_->input(3), at_->AddInts({2, 3})});
     }
     attributes.Set("axes", Ints{2, 3});
     Unblock(at_->AddBlocked("Resize", std::move(inputs), std::move(attributes)));
@@ -312,8 +314,10 @@ class Blocker {
   void Pad(ValueId twin) {
     const Ints pads = *ConstantInts(at_->graph(), at_->input(1));
     if (at_->input(3) != kNoValue || pads[1] != 0 || pads[5] != 0) return;
-    Repeat({twin, at_->AddInts({pads[0], 0, pads[2], pads[3], 0, pads[4], 0, pads[6], pads[7], 0}),
-            at_->input(2)});
+    // As a node, which a resized plan folds again. The two zeros go to both ends of an axis, so the
+    // shape no longer fits if either changes.
+    const ValueId order = at_->AddInts({0, 1, 2, 3, 5, 4, 1, 6, 7, 5});
+    Repeat({twin, at_->Add("Gather", {at_->input(1), order}), at_->input(2)});
   }
 
   // Ops whose first input is the image. Their outputs have types, so their parameters are constant.

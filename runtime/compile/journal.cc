@@ -1,8 +1,8 @@
 #include "runtime/compile/journal.h"
 
+#include <algorithm>
+#include <string_view>
 #include <utility>
-
-#include "aliquot/runtime/kernel.h"
 
 namespace aliquot::internal {
 namespace {
@@ -31,7 +31,9 @@ std::vector<int> CountReadsOfConstants(const Graph& graph) {
 
 bool OnlyShapesOutput(const Graph& graph, const Node& node, size_t input) {
   if (input == 0) return false;
-  if (node.op == "Expand" || FindOp(node.op)->views == Views::kRelabels) return true;
+  constexpr std::string_view kOps[] = {"CastLike", "Expand", "Reshape",
+                                       "Squeeze",  "Tile",   "Unsqueeze"};
+  if (std::ranges::count(kOps, node.op) > 0) return true;
   // The start and the end of a slice that takes everything.
   if (node.op != "Slice" || input > 2 || node.outputs[0] == kNoValue) return false;
   const std::optional<TensorType>& whole = graph.values[node.inputs[0]].type;

@@ -61,6 +61,29 @@ struct Outlook {
   ValueSet constants;  // The small integers that it folds.
 };
 
+// A stage cannot end inside a branch that was inlined, so there it ends with the first values after
+// it that the graph had before, which are those below `first_added`.
+std::vector<ValueId> OutsideBranches(const Graph& graph, const std::vector<ValueId>& ends,
+                                     int64_t first_added) {
+  const GraphIndex index(graph);
+  std::vector<ValueId> outside;
+  ValueSet seen(ends.begin(), ends.end());
+  for (std::vector<ValueId> pending = ends; !pending.empty();) {
+    const ValueId value = pending.back();
+    pending.pop_back();
+    if (value < first_added) {
+      if (!index.readers(value).empty()) outside.push_back(value);
+      continue;
+    }
+    for (const int reader : index.readers(value)) {
+      for (const ValueId output : graph.nodes[reader].outputs) {
+        if (output != kNoValue && seen.insert(output).second) pending.push_back(output);
+      }
+    }
+  }
+  return outside;
+}
+
 // Adds to `bound` the inputs whose contents it needs.
 absl::StatusOr<Outlook> LookAhead(const Excerpt& rest,
                                   const absl::flat_hash_map<ValueId, Tensor>& tensors,
@@ -83,8 +106,8 @@ absl::StatusOr<Outlook> LookAhead(const Excerpt& rest,
     if (bound.size() > bound_before) continue;
 
     Outlook outlook;
-    for (const ValueId value : ends.values) {
-      if (value < std::ssize(rest.origins)) outlook.open_ends.push_back(rest.origins[value]);
+    for (const ValueId value : OutsideBranches(graph, ends.values, std::ssize(rest.origins))) {
+      outlook.open_ends.push_back(rest.origins[value]);
     }
     for (ValueId id = 0; id < std::ssize(rest.origins); ++id) {
       const Value& value = graph.values[id];

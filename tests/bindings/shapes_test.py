@@ -115,6 +115,46 @@ def test_plans_that_loop_over_samples_or_bands_alternate_with_resized_ones(serve
             assert stats.cache_bytes < 8 << 20
 
 
+def test_pads_and_sizes_of_blocked_images_follow_their_feeds(serve):
+    step = serve(
+        """(float[1, 3, 7, 9] x, int64[8] pads, int64[4] sizes) => (float[?, ?, ?, ?] y) {
+            a = Conv(x, first)
+            b = Pad(a, pads)
+            c = Resize <mode = "linear"> (b, , , sizes)
+            y = Conv(c, last)
+        }""",
+        {"first": floats(32, 3, 1, 1), "last": floats(4, 32, 1, 1)},
+    )
+    for before, after, size in [
+        ([0, 0, 3, 0], [0, 0, 0, 2], [21, 23]),
+        ([0, 0, 0, 2], [0, 0, 3, 0], [21, 23]),
+        ([0, 0, 5, 2], [0, 0, 1, 3], [19, 30]),
+        ([0, 1, 5, 2], [0, -1, 1, 3], [19, 30]),
+    ]:
+        step(x=floats(1, 3, 7, 9), pads=before + after, sizes=[1, 32, *size])
+
+
+def test_planning_goes_on_after_a_branch_that_counts(serve):
+    step = serve(
+        """(float[n] x) => (float[1, 1] y) {
+            sum = ReduceSum(x)
+            flag = Greater(sum, nothing)
+            kept = If(flag) <
+                then_branch = a () => (float[1, ?] r) {
+                    at = NonZero(x)
+                    r = Gather(x, at)
+                },
+                else_branch = b () => (float[1, ?] r) { r = Unsqueeze(x, zero) }>
+            column = Transpose(kept)
+            wide = MatMul(column, up)
+            y = ReduceMax(wide)
+        }""",
+        {"nothing": np.float32(0), "zero": [0], "up": floats(1, 512)},
+    )
+    for x in [abs(floats(300)), -abs(floats(200)), np.maximum(floats(400), 0)]:
+        assert step(x=x).unplanned_bytes <= 24 * x.size + 256
+
+
 POSITIVES = """(float[n] x) => (float[?] y) {
     positive = Greater(x, nothing)
     at = NonZero(positive)
