@@ -45,6 +45,16 @@ Allowance AllowanceFor(const Graph& graph, std::span<const FeedForm> forms, int6
   return {for_speed ? *options.memory_limit : bytes, bytes};
 }
 
+// Whether they have the same contents, and sizes of 0 and 1 in the same places.
+bool DifferOnlyInSizes(std::span<const FeedForm> some, std::span<const FeedForm> others) {
+  const auto kind = [](int64_t size) { return std::min<int64_t>(size, 2); };
+  return std::ranges::equal(some, others, [&](const FeedForm& a, const FeedForm& b) {
+    return HaveSameContents(a.contents, b.contents) &&
+           (a.shape && b.shape ? std::ranges::equal(*a.shape, *b.shape, {}, kind, kind)
+                               : a.shape == b.shape);
+  });
+}
+
 size_t HashOfForms(std::span<const FeedForm> forms) {
   size_t hash = 0;
   for (const auto& [shape, contents] : forms) {
@@ -177,7 +187,7 @@ absl::Status PlanCache::Make(Entry& entry, Room room, bool& resized) {
                              room.arena_in_hand, options);
     donor = TakeResizable(entry);
   }
-  if (donor) {
+  if (donor && donor->plan.resizer) {
     const Resizer::Outcome outcome = donor->plan.resizer->Resize(forms, options, allowance);
     resized = outcome == Resizer::Outcome::kResized;
     if (resized) {
@@ -189,8 +199,8 @@ absl::Status PlanCache::Make(Entry& entry, Room room, bool& resized) {
       const Lock lock(mutex_);
       entries_.insert(entries_.empty() ? entries_.end() : std::next(entries_.begin()), donor);
     }
-    donor.reset();
   }
+  donor.reset();
   absl::StatusOr<Specialization> plan = Specialize(*entry.graph, forms, options, allowance);
   // A body is planned without the limit, so it takes the further cuts only if all are asked for.
   const auto has_bodies = [](const Node& node) { return !node.bodies.empty(); };
@@ -215,17 +225,26 @@ std::shared_ptr<PlanCache::Entry> PlanCache::TakeResizable(const Entry& wanted) 
       bytes() <= options_.max_cache_bytes / 2) {
     return nullptr;
   }
-  for (auto each = entries_.begin(); each != entries_.end(); ++each) {
-    if (!is_sibling(*each) || each->use_count() > 1) continue;
-    // Dropping a copy orders what follows after the last step's reads, as use_count does not.
-    std::shared_ptr<Entry>(*each).reset();
-    const std::unique_ptr<Resizer>& resizer = (*each)->plan.resizer;
-    if (!resizer || !resizer->MayServe(*wanted.forms)) continue;
-    std::shared_ptr<Entry> taken = std::move(*each);
-    entries_.erase(each);
-    if (taken->forms) displaced.push_front(HashOfForms(*taken->forms));
-    if (std::ssize(displaced) > options_.max_cached_plans) displaced.pop_back();
-    return taken;
+  // Failing that, one whose sizes were equal by chance, as when a cache had as many rows as heads.
+  // The new plan will serve its shapes too, so it makes way.
+  for (const bool must_serve : {true, false}) {
+    for (auto each = entries_.begin(); each != entries_.end(); ++each) {
+      if (!is_sibling(*each) || each->use_count() > 1) continue;
+      // Dropping a copy orders what follows after the last step's reads, as use_count does not.
+      std::shared_ptr<Entry>(*each).reset();
+      const auto& forms = (*each)->forms;
+      std::unique_ptr<Resizer>& resizer = (*each)->plan.resizer;
+      if (!resizer || !(must_serve ? resizer->MayServe(*wanted.forms)
+                                   : forms && DifferOnlyInSizes(*forms, *wanted.forms))) {
+        continue;
+      }
+      if (!must_serve) resizer.reset();
+      std::shared_ptr<Entry> taken = std::move(*each);
+      entries_.erase(each);
+      if (taken->forms) displaced.push_front(HashOfForms(*taken->forms));
+      if (std::ssize(displaced) > options_.max_cached_plans) displaced.pop_back();
+      return taken;
+    }
   }
   return nullptr;
 }

@@ -33,9 +33,31 @@ bool ReadsAnyOf(const Graph& graph, const StatePairs& pairs) {
   });
 }
 
+// Each plan has a copy of the values, and of an export's, many were folded or merged at load.
+void DropUnusedValues(Graph& graph) {
+  std::vector<Value> used;
+  std::vector<ValueId> new_ids(graph.values.size(), kNoValue);
+  const auto renumber = [&](ValueId& id) {
+    if (id == kNoValue) return;
+    if (new_ids[id] == kNoValue) {
+      new_ids[id] = static_cast<ValueId>(used.size());
+      used.push_back(std::move(graph.values[id]));
+    }
+    id = new_ids[id];
+  };
+  for (GraphInput& input : graph.inputs) renumber(input.value);
+  for (Node& node : graph.nodes) {
+    for (auto* ids : {&node.inputs, &node.outputs, &node.after})
+      std::ranges::for_each(*ids, renumber);
+  }
+  std::ranges::for_each(graph.outputs, renumber);
+  graph.values = std::move(used);
+}
+
 absl::Status MakeRunnable(Graph& graph) {
   ALIQUOT_RETURN_IF_ERROR(SortAndPrune(graph));
   AddDefaultAttributes(graph);
+  DropUnusedValues(graph);
   return absl::OkStatus();
 }
 

@@ -2,8 +2,11 @@
 
 import json
 import resource
+import runpy
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
 
 import aliquot
 import pytest
@@ -68,6 +71,23 @@ def test_generations_agree_after_truncating_and_from_clones(tmp_path, style, bat
     run.batch, run.past = 3, random_past(run.model, 0, 3)
     assert run.state.nbytes == run.state.length == 0
     run.step(2)
+
+
+def test_a_generation_keeps_three_plans_and_resizes_the_last(tmp_path):
+    """For no past, for one row, and for more, also where that equals the heads or their width."""
+    run = Generation(decoder(tmp_path, heads=6, kv_heads=3))
+    sizes = [run.step().cache_bytes for _ in range(20)]
+    assert max(sizes) < 3.5 * sizes[0]
+
+
+def test_the_example_generates_the_likeliest_tokens(tmp_path):
+    example = runpy.run_path(Path(__file__).parents[2] / "docs/examples/decoding/generate.py")
+    path, text = decoder(tmp_path), [3, 1, 4]
+    model, whole = aliquot.Model(path), reference(path)
+    for token in islice(example["generate"](model, list(text)), 6):
+        feeds = tokens(1, len(text)) | {"input_ids": np.array([text])} | random_past(model, 0)
+        assert token == whole(feeds)["logits"][0, -1].argmax()
+        text.append(token)
 
 
 def test_a_past_can_be_set(tmp_path):
