@@ -269,11 +269,10 @@ Reason Storage::WhyNotExclusive(const Tensor& tensor) {
 
 void Storage::Observe(std::shared_ptr<StorageObserver> observer, Place place) {
   const Lock lock(mutex_);
-  const IntervalTree& buffers = buffers_;
-  const auto for_each_live_range = [&](auto visit) {
+  const auto for_each_live_range = [&](auto visit) ALIQUOT_REQUIRES(mutex_) {
     const auto size = static_cast<int64_t>(bytes_);
     int64_t live_from = 0;
-    buffers.ForEachGap(0, size, [&](int64_t begin, int64_t end) {
+    buffers_.ForEachGap(0, size, [&](int64_t begin, int64_t end) {
       if (begin > live_from) visit(data_ + live_from, begin - live_from);
       live_from = end;
     });
