@@ -8,6 +8,7 @@ package. A case may be refused; a wrong answer or a crash makes the exit status 
 """
 
 import argparse
+import re
 import subprocess
 import sys
 import tempfile
@@ -24,6 +25,11 @@ from numpy.typing import NDArray
 SETS = ["node", "pytorch-converted", "pytorch-operator", "simple", "light"]
 NPY_TYPES = {1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13}  # ONNX's element types that .npy can hold
 REFUSED = 2  # aliquot's exit status for unsupported input
+# Their stored outputs contradict the standard's text and ONNX Runtime: an int8 wraps where it
+# should saturate, and the corners of a resized image are not aligned.
+CONTRADICTED = re.compile(
+    r"test_(qlinearmatmul_.D_int8|resize_downsample_scales_\w+_align_corners)"
+)
 
 
 @dataclass(frozen=True)
@@ -76,6 +82,8 @@ def run(command: str, case: Case, scratch: Path) -> tuple[str, str]:
         return "refused" if done.returncode == REFUSED else "failed", done.stderr.strip()
     if any(node.op_type.startswith("Random") for node in graph.node):
         return "unchecked", "its outputs are one draw of NumPy's generator"
+    if CONTRADICTED.match(case.name):
+        return "unchecked", "its stored outputs are wrong"
     for index, value in enumerate(graph.output):
         if value.type.tensor_type.elem_type not in NPY_TYPES:
             return "unchecked", "NumPy does not have the type of an output"

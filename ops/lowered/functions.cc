@@ -132,6 +132,14 @@ absl::Status LpPool(Expansion& to) {
   return to.Finish(to.Op("Pow", {to.Times(mean, to.Like(taps, mean)), to.Float(1 / p)}));
 }
 
+absl::Status GlobalLpPool(Expansion& to) {
+  const auto p = static_cast<float>(to.TakeInt("p", 2));
+  const ValueId axes =
+      to.Op("Range", {to.Int(2), to.Op("Size", {to.Op("Shape", {to[0]})}), to.Int(1)});
+  const ValueId powers = to.Op("Pow", {to.Op("Abs", {to[0]}), to.Float(p)});
+  return to.Finish(to.Op("Pow", {to.Op("ReduceSum", {powers, axes}), to.Float(1 / p)}));
+}
+
 // ---- Positions ----
 
 // Whether each index along `axis`, up to `depth`, is the one that `indices` has there.
@@ -171,6 +179,21 @@ absl::Status Compress(Expansion& to) {
                          {{"axis", to.TakeInt("axis", 0)}}));
 }
 
+absl::Status ReverseSequence(Expansion& to) {
+  const int64_t time = to.TakeInt("time_axis", 0);
+  if (to.TakeInt("batch_axis", 1) != 1 - time || (time != 0 && time != 1)) {
+    return Invalid("'time_axis' and 'batch_axis' must be 0 and 1, in either order");
+  }
+  const ValueId steps = to.Unsqueeze(to.Iota(to.Dim(to[0], time)), {1 - time});
+  const ValueId lengths = to.Unsqueeze(to[1], {time});
+  const ValueId mirrored = to.Op("Sub", {to.Op("Sub", {lengths, steps}), to.Int(1)});
+  const ValueId sources = to.Op("Where", {to.Op("Less", {steps, lengths}), mirrored, steps});
+  const ValueId rows = to.Reshape(to[0], {0, 0, -1});
+  const ValueId indices = to.Op("Expand", {to.Unsqueeze(sources, {2}), to.Op("Shape", {rows})});
+  const ValueId moved = to.Op("GatherElements", {rows, indices}, {{"axis", time}});
+  return to.Finish(to.ReshapeTo(moved, to.Op("Shape", {to[0]})));
+}
+
 // ---- Sources ----
 
 // a - b cos(t) + c cos(2 t), over one period.
@@ -208,6 +231,7 @@ constexpr LoweringRule kFunctionRules[] = {
     {"Compress", {2}, Compress},
     {"Det", {1}, [](Expansion& to) { return to.Finish(to.Op("MatrixDeterminant", {to[0]})); }},
     {"EyeLike", {1}, EyeLike},
+    {"GlobalLpPool", {1}, GlobalLpPool},
     {"GroupNormalization", {3}, GroupNormalization},
     {"HammingWindow",
      {1},
@@ -225,6 +249,7 @@ constexpr LoweringRule kFunctionRules[] = {
     {"RandomUniform", {0}, Random},
     {"RandomUniformLike", {1}, Random},
     {"ReduceLogSumExp", {1, 2}, ReduceLogSumExp},
+    {"ReverseSequence", {2}, ReverseSequence},
     {"Scatter",
      {3},
      [](Expansion& to) {

@@ -18,4 +18,11 @@ inline float ParameterAt(const Tensor& tensor, int64_t index = 0) {
   return value;
 }
 
+// How uint8 codes span some floats and 0, by the rule of DynamicQuantizeLinear.
+struct Coding {
+  float scale;
+  float zero;
+};
+Coding CodingOf(std::span<const float> values);
+
 }  // namespace aliquot::ops

@@ -111,17 +111,13 @@ absl::StatusOr<Kernel> PrepareDequantize(PrepareContext& node) {
 absl::Status QuantizeDynamically(KernelContext& context) {
   for (int i = 0; i < 3; ++i) ALIQUOT_RETURN_IF_ERROR(context.AllocateOutput(i).status());
   const std::span<const float> x = context.input(0).values<float>();
-  float low = 0;
-  float high = 0;
-  narrow::ExtendRange(x.data(), std::ssize(x), low, high);
-  const float scale = high > low ? (high - low) / 255 : 1;
-  const float shift = -low / scale;
-  const float zero = shift > 0 ? std::nearbyint(std::min(shift, 255.0f)) : 0;
-  *context.output(1).data<float>() = scale;
-  *context.output(2).data<uint8_t>() = static_cast<uint8_t>(zero);
+  const Coding coding = CodingOf(x);
+  *context.output(1).data<float>() = coding.scale;
+  *context.output(2).data<uint8_t>() = static_cast<uint8_t>(coding.zero);
   std::byte* y = context.output(0).raw();
   ParallelFor(std::ssize(x), 1, [&](int64_t begin, int64_t end) {
-    narrow::Quantize(&x[begin], scale, zero, false, DType::kUint8, y + begin, end - begin);
+    narrow::Quantize(&x[begin], coding.scale, coding.zero, false, DType::kUint8, y + begin,
+                     end - begin);
   });
   return absl::OkStatus();
 }
@@ -181,6 +177,15 @@ absl::StatusOr<Kernel> PrepareQuantizedAdd(PrepareContext& node) {
 bool CutPerTensor(CutContext& at) { return at.input(1).elements() == 1 && at.CutInput(0, at.axis); }
 
 }  // namespace
+
+Coding CodingOf(std::span<const float> values) {
+  float low = 0;
+  float high = 0;
+  narrow::ExtendRange(values.data(), std::ssize(values), low, high);
+  const float scale = high > low ? (high - low) / 255 : 1;
+  const float shift = -low / scale;
+  return {scale, shift > 0 ? std::nearbyint(std::min(shift, 255.0f)) : 0};
+}
 
 // `saturate` concerns 8-bit floats alone, which are refused.
 void RegisterQuantization() {

@@ -6,8 +6,8 @@
 #include <absl/strings/str_split.h>
 
 #include "ops/dnn/product.h"
+#include "ops/quantized/codes.h"
 #include "ops/quantized/products.h"
-#include "ops/quantized/simd_narrow.h"
 #include "ops/support/support.h"
 
 namespace aliquot::ops {
@@ -61,8 +61,8 @@ struct RecurKernel {
         std::copy_n(context.input(kGates).data<float>() + std::max<int64_t>(row_of(b), 0) * width,
                     width, sums + b * width);
       }
-      Multiply(h, context.input(kRecurrence), cell == kGru ? 2 * hidden : width, nullptr, sums,
-               true);
+      Multiply(quantized ? RoundToCodes(h, spare) : h, context.input(kRecurrence),
+               cell == kGru ? 2 * hidden : width, nullptr, sums, true);
       if (cell == kGru) AddResetHidden(context, h, sums, spare);
       for (int64_t b = 0; b < batch; ++b) {
         if (row_of(b) < 0) continue;
@@ -72,6 +72,16 @@ struct RecurKernel {
       }
     }
     return absl::OkStatus();
+  }
+
+  // Gives the state as its 8-bit codes tell it. The codes lie behind it in the scratch.
+  const float* RoundToCodes(const float* h, float* rounded) const {
+    const int64_t count = batch * hidden;
+    auto* const codes = reinterpret_cast<std::byte*>(rounded + count);
+    const Coding coding = CodingOf(std::span(h, count));
+    narrow::Quantize(h, coding.scale, coding.zero, false, DType::kUint8, codes, count);
+    narrow::Widen({DType::kUint8, codes}, coding.zero, coding.scale, rounded, count);
+    return rounded;
   }
 
   void Multiply(const float* x, const Tensor& panels, int64_t columns, const float* bias, float* y,
@@ -148,7 +158,7 @@ struct RecurKernel {
   }
 
   int64_t cell, steps, batch, hidden, width;
-  bool reverse, coupled, linear_first;
+  bool reverse, coupled, linear_first, quantized;
   float clip;
   std::array<Activation, 3> functions = {};
 };
@@ -187,6 +197,7 @@ absl::StatusOr<Kernel> PrepareRecur(PrepareContext& node) {
                         flag("reverse") != 0,
                         flag("input_forget") != 0,
                         flag("linear_before_reset") != 0,
+                        flag("quantized") != 0,
                         node.attribute<float>("clip")};
   const Floats& functions = node.attribute<Floats>("functions");
   for (size_t i = 0; i < 3 && 3 * i + 2 < functions.size(); ++i) {
@@ -195,7 +206,7 @@ absl::StatusOr<Kernel> PrepareRecur(PrepareContext& node) {
   }
   node.SetOutput(0, dtype, {shape[0], batch, hidden});
   for (const int i : {1, 2}) node.SetOutput(i, dtype, {batch, hidden});
-  node.SetScratchBytes(batch * (cell + 1) * hidden * sizeof(float));
+  node.SetScratchBytes(batch * hidden * ((cell + 1) * sizeof(float) + (kernel.quantized ? 1 : 0)));
   return Kernel(kernel);
 }
 
@@ -232,11 +243,24 @@ absl::StatusOr<Floats> TakeActivations(Expansion& to, const char* defaults, int6
   return functions;
 }
 
-// The weights of one direction, as [inputs, gates * hidden]: input 1 or 2.
-ValueId DirectionWeights(Expansion& to, size_t input, int64_t direction) {
-  const auto part = [&](size_t index) { return to.Pick(to[index], 0, direction); };
-  if (!to.has(8)) return to.Transpose(part(input), {1, 0});
-  return to.Op("DequantizeLinear", {part(input), part(6 + 2 * input), part(7 + 2 * input)});
+// DynamicQuantizeLSTM has its weights transposed, and then these further inputs.
+enum CodeInput : uint8_t { kInputScale = 8, kInputZero, kRecurrenceScale, kRecurrenceZero };
+
+ValueId InputProduct(Expansion& to, ValueId x, int64_t direction) {
+  const auto part = [&](size_t input) { return to.Pick(to[input], 0, direction); };
+  if (!to.has(kInputScale)) return to.Op("MatMul", {x, to.Transpose(part(1), {1, 0})});
+  const ValueId codes = to.Op("DynamicQuantizeLinear", {x});
+  const ValueId scale = to.AddOutput();
+  const ValueId zero = to.AddOutput();
+  return AddIntegerMatMul(to, {codes, zero}, {part(1), part(kInputZero)},
+                          to.Times(scale, part(kInputScale)));
+}
+
+// As [hidden, gates * hidden].
+ValueId RecurrenceWeights(Expansion& to, int64_t direction) {
+  const auto part = [&](size_t input) { return to.Pick(to[input], 0, direction); };
+  if (!to.has(kInputScale)) return to.Transpose(part(2), {1, 0});
+  return to.Op("DequantizeLinear", {part(2), part(kRecurrenceScale), part(kRecurrenceZero)});
 }
 
 absl::Status ExpandRecurrence(Expansion& to, Cell cell) {
@@ -246,7 +270,10 @@ absl::Status ExpandRecurrence(Expansion& to, Cell cell) {
   if (direction != "forward" && direction != "reverse" && direction != "bidirectional") {
     return Invalid("'", direction, "' is not a known direction");
   }
-  if (to.has(8) && !(to.has(9) && to.has(10) && to.has(11))) return Invalid("an input is missing");
+  if (to.has(kInputScale) &&
+      !(to.has(kInputZero) && to.has(kRecurrenceScale) && to.has(kRecurrenceZero))) {
+    return Invalid("a scale or a zero point is missing");
+  }
   const int64_t directions = direction == "bidirectional" ? 2 : 1;
   const bool batch_first = to.TakeInt("layout", 0) != 0;
   to.TakeInt("output_sequence", 0);
@@ -267,7 +294,7 @@ absl::Status ExpandRecurrence(Expansion& to, Cell cell) {
     const auto part = [&](size_t input, int64_t axis) {
       return to.has(input) ? to.Pick(to[input], axis, d) : kNoValue;
     };
-    ValueId gates = to.Op("MatMul", {x, DirectionWeights(to, 1, d)});
+    ValueId gates = InputProduct(to, x, d);
     ValueId extra = part(7, 0);
     if (const ValueId bias = part(3, 0); bias != kNoValue) {
       ValueId second = to.Slice(bias, 0, width, width + fused);
@@ -277,7 +304,7 @@ absl::Status ExpandRecurrence(Expansion& to, Cell cell) {
       }
       gates = to.Plus(gates, to.Plus(to.Slice(bias, 0, 0, width), second));
     }
-    const ValueId r = DirectionWeights(to, 2, d);
+    const ValueId r = RecurrenceWeights(to, d);
     const ValueId first =
         ToPanels(to, cell == kGru ? to.Slice(r, 1, 0, fused) : r, hidden, fused, false);
     const ValueId second =
@@ -286,6 +313,7 @@ absl::Status ExpandRecurrence(Expansion& to, Cell cell) {
         "_Recur", {gates, first, second, extra, to[4], part(5, state_axis), part(6, state_axis)});
     Attributes& attributes = to.last().attributes = rest;
     attributes.Set("gates", int64_t{cell});
+    attributes.Set("quantized", int64_t{to.has(kInputScale)});
     attributes.Set("reverse", int64_t{d == 1 || direction == "reverse"});
     attributes.Set("functions", Floats(functions.begin() + 3 * each * d,
                                        functions.begin() + 3 * each * (d + 1)));
@@ -323,6 +351,7 @@ void RegisterRecurrence() {
                              {"reverse", 0},
                              {"input_forget", 0},
                              {"linear_before_reset", 0},
+                             {"quantized", 0},
                              {"clip", kInfinity},
                              {"functions", Floats()}},
               .prepare = PrepareRecur});

@@ -1,4 +1,4 @@
-// Ops that walk along one axis: ArgMax, ArgMin and CumSum.
+// Ops that walk along one axis: ArgMax, ArgMin, CumSum and CumProd.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -53,19 +53,19 @@ absl::StatusOr<Kernel> PrepareArgExtreme(PrepareContext& node, bool largest) {
 }
 
 // By strips of columns. The totals of floats are doubles, so that a long sum does not drift.
-template <typename T>
-void RunningSum(const T* in, const AroundAxis& dims, bool exclusive, bool reverse, T* out) {
+template <template <typename> typename Combine, typename T>
+void RunningTotal(const T* in, const AroundAxis& dims, bool exclusive, bool reverse, T* out) {
   using Total = std::conditional_t<std::is_integral_v<T>, T, double>;
   constexpr int64_t kStrip = 256;
   std::array<Total, kStrip> totals;
   for (int64_t outer = 0; outer < dims.outer; ++outer) {
     for (int64_t column = 0; column < dims.inner; column += kStrip) {
       const int64_t width = std::min(kStrip, dims.inner - column);
-      std::fill_n(totals.begin(), width, 0);
+      std::fill_n(totals.begin(), width, Combine<Total>::kIdentity);
       for (int64_t i = 0; i < dims.size; ++i) {
         const int64_t row = outer * dims.size + (reverse ? dims.size - 1 - i : i);
         for (int64_t j = 0, at = row * dims.inner + column; j < width; ++j, ++at) {
-          const Total before = std::exchange(totals[j], combine::Add<Total>()(totals[j], in[at]));
+          const Total before = std::exchange(totals[j], Combine<Total>()(totals[j], in[at]));
           out[at] = static_cast<T>(exclusive ? before : totals[j]);
         }
       }
@@ -73,7 +73,8 @@ void RunningSum(const T* in, const AroundAxis& dims, bool exclusive, bool revers
   }
 }
 
-absl::StatusOr<Kernel> PrepareCumSum(PrepareContext& node) {
+template <template <typename> typename Combine>
+absl::StatusOr<Kernel> PrepareRunningTotal(PrepareContext& node) {
   const TensorType& x = node.input(0);
   ALIQUOT_ASSIGN_OR_RETURN(const Ints given, RequireInts(node, 1));
   if (given.size() != 1) return Invalid("it needs one axis, not ", given.size());
@@ -86,7 +87,7 @@ absl::StatusOr<Kernel> PrepareCumSum(PrepareContext& node) {
   return Dispatch(Numbers(), x.dtype, [&]<typename T>(T) {
     return Kernel([=](KernelContext& context) -> absl::Status {
       ALIQUOT_ASSIGN_OR_RETURN(Tensor * y, context.AllocateOutput(0));
-      RunningSum(context.input(0).data<T>(), dims, exclusive, reverse, y->data<T>());
+      RunningTotal<Combine>(context.input(0).data<T>(), dims, exclusive, reverse, y->data<T>());
       return absl::OkStatus();
     });
   });
@@ -107,7 +108,11 @@ void RegisterScans() {
   RegisterOp({.name = "CumSum",
               .inputs = {2},
               .attributes = {{"exclusive", 0}, {"reverse", 0}},
-              .prepare = PrepareCumSum});
+              .prepare = PrepareRunningTotal<combine::Add>});
+  RegisterOp({.name = "CumProd",
+              .inputs = {2},
+              .attributes = {{"exclusive", 0}, {"reverse", 0}},
+              .prepare = PrepareRunningTotal<combine::Multiply>});
 }
 
 }  // namespace aliquot::ops

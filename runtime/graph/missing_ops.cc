@@ -31,7 +31,7 @@ std::string_view WhyLeftOut(std::string_view op) {
            "ONNX Runtime optimised and saved it";
   }
   if (has({"String", "Regex", "TfIdf", "Tokenizer"})) return "strings are not supported";
-  if (op != "ReverseSequence" && has({"Sequence", "Optional"})) {
+  if (has({"Sequence", "Optional"})) {
     return "sequences and optionals are not supported";
   }
   return "";

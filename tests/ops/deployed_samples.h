@@ -37,6 +37,13 @@ inline std::vector<KernelSample> DeployedSamples() {
   const Tensor recurrence = some({1, 5, 64});
   return {
       {"BitShift", {bytes, codes({3, 37})}, {{"direction", "LEFT"}}},
+      {"Conv",
+       {some({2, 4, 70}), some({6, 2, 3}), some({6})},
+       {{"group", 2}, {"pads", Ints{2, 1}}}},
+      {"ConvTranspose",
+       {some({2, 4, 37}), some({4, 3, 5}), some({3})},
+       {{"strides", Ints{2}}, {"pads", Ints{2, 1}}}},
+      {"CumProd", {matrix, list({1})}},
       {"DequantizeLinear", {bytes, scale, zero}},
       {"DequantizeLinear", {bytes, some({3, 3})}, {{"block_size", 16}}},
       {"GridSample", {some({2, 3, 4, 5}), some({2, 3, 7, 2})}, {{"mode", "cubic"}}},
@@ -61,7 +68,7 @@ inline std::vector<KernelSample> DeployedSamples() {
       {"_PanelProduct", {some({1, 37}), codes({2, 19, 64}), some({2, 3, 64})}, nibbles},
       {"_QuantizedAdd", {bytes, codes({3, 37}), scale, zero, scale, zero, scale, zero}},
       {"_Random", {list({3, 7})}},
-      {"_Recur", {some({3, 2, 20}), recurrence}, {{"gates", 4}}, 3},
+      {"_Recur", {some({3, 2, 20}), recurrence}, {{"gates", 4}, {"quantized", 1}}, 3},
       {"_Recur", {some({3, 2, 15}), recurrence, recurrence}, {{"gates", 3}}, 3},
       {"_SliceBounds", {list({4, 5}), list({1}), list({3}), list({1})}, {}, 4},
   };

@@ -2,6 +2,7 @@
 
 Each graph has many outputs, so that few processes cover many cases."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -23,10 +24,11 @@ class Graph:
         self.folder = folder
         self.random = np.random.default_rng(0)
         self.nodes, self.constants, self.feeds = [], [], {}
+        self.numbers = itertools.count()
 
     def __getattr__(self, op):
         def add(*inputs, outputs=1, **attributes):
-            names = [f"{op}{len(self.nodes)}_{i}" for i in range(outputs)]
+            names = [f"{op}{next(self.numbers)}" for _ in range(outputs)]
             inputs = [each if isinstance(each, str) else self.constant(each) for each in inputs]
             self.nodes.append(helper.make_node(op, inputs, names, names[0], **attributes))
             return names[0] if outputs == 1 else names
@@ -241,6 +243,52 @@ def test_weights_keep_their_width(graph, form):
     assert report["arena_bytes"] < 4 * 320 * 256 * 9  # No weight is widened whole.
 
 
+def test_the_cache_folder_keeps_their_width_too(graph):
+    rows = graph.feed(graph.normal(3, 512))
+    nibbles = graph.codes(256, 16, 16, dtype=np.uint8), graph.normal(256, 16)
+    graph.save(
+        [
+            graph.MatMul(rows, narrow_weights(graph, "float16", 512, 256)),
+            graph.MatMulNBits(rows, *nibbles, K=512, N=256, block_size=32, **ORT),
+            graph.MatMulInteger(graph.feed(graph.codes(3, 512)), graph.codes(512, 256) // 2),
+            graph.Conv(
+                graph.feed(graph.normal(1, 64, 9)), narrow_weights(graph, "per channel", 256, 64, 5)
+            ),
+        ]
+    )
+    plain, _, mapped = (graph.explain(4, *flags) for flags in ([], *2 * [["--cache-dir=cache"]]))
+    assert mapped["weight_bytes"] == 0
+    assert sum(f.stat().st_size for f in graph.folder.glob("cache/*")) < 1.1 * stored_bytes(graph)
+    assert [y.tobytes() for y in plain["y"]] == [y.tobytes() for y in mapped["y"]]
+
+
+def branch(graph, build):
+    """A graph of the nodes that `build` adds."""
+    first = len(graph.nodes)
+    outputs = [helper.make_empty_tensor_value_info(name) for name in build()]
+    body = helper.make_graph(graph.nodes[first:], "branch", [], outputs)
+    del graph.nodes[first:]
+    return body
+
+
+@pytest.mark.parametrize("taken", [True, False])
+def test_branches_share_narrow_weights(graph, taken):
+    x, halves = graph.feed(graph.normal(2, 256)), graph.feed(graph.normal(2, 256, dtype=np.float16))
+    flags = graph.feed([True, False])
+    codes = graph.constant(graph.codes(256, 256) // 2)
+    table = graph.constant(graph.normal(256, 256, dtype=np.float16))
+
+    def products(activate):
+        quantized, _, zero = graph.DynamicQuantizeLinear(activate(x), outputs=3)
+        y = graph.MatMul(activate(halves), table)
+        return [graph.MatMulInteger(quantized, codes, zero), y, graph.And(flags, [True, True])]
+
+    yes, no = (branch(graph, lambda op=op: products(op)) for op in (graph.Relu, graph.Neg))
+    sums, y, both = graph.If(graph.feed(taken), outputs=3, then_branch=yes, else_branch=no)
+    report = graph.check([sums, graph.Tanh(graph.Mul(y, np.float16(0.01))), both], tolerance=2e-3)
+    assert report["weight_bytes"] < 1.1 * stored_bytes(graph)
+
+
 def test_a_float16_model_computes_in_float32(graph):
     x = graph.normal(5, 64, dtype=np.float16)
     w, past = graph.normal(64, 48, dtype=np.float16), graph.normal(2, 48, dtype=np.float16)
@@ -278,7 +326,7 @@ def test_a_quantized_lstm(graph):
     weights = graph.codes(1, 40, 64) // 2, graph.codes(1, 16, 64) // 2, graph.normal(1, 128)
     inputs = graph.feed(graph.normal(5, 2, 40)), *weights, "", "", "", "", *scales, *scales
     graph.check(
-        graph.DynamicQuantizeLSTM(*inputs, outputs=3, hidden_size=16, **ORT), tolerance=0.03
+        graph.DynamicQuantizeLSTM(*inputs, outputs=3, hidden_size=16, **ORT), tolerance=5e-3
     )
 
 
@@ -327,6 +375,8 @@ def test_einsum_signals_and_selections(graph):
             graph.RandomNormalLike(a, seed=3.0, scale=2.0),
             graph.RandomUniform(shape=[3, 4], seed=5.0, low=-1.0),
             graph.NonZero(graph.Relu(a)),
+            graph.ReverseSequence(a, graph.feed([3, 1]), batch_axis=0, time_axis=1),
+            graph.GlobalLpPool(a, p=3),
             *graph.TopK(graph.Round(a), [2], axis=2, outputs=2),
             graph.GroupNormalization(
                 graph.feed(graph.normal(2, 6, 5)), *graph.normal(2, 6), num_groups=3
@@ -380,10 +430,36 @@ def test_an_exported_phase_is_that_of_atan2(graph):
     "op, dtype, weights",
     [("Conv", np.float64, [(2, 3, 1, 1)]), ("Softmax", np.int32, []), ("Sqrt", np.uint8, [])],
 )
-def test_a_type_is_refused_at_load(graph, op, dtype, weights):
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_type_is_refused_at_load(graph, op, dtype, weights, nested):
     x = graph.Identity(graph.feed(np.ones((1, 3, 4, 4), dtype)))
-    graph.save([getattr(graph, op)(x, *(np.ones(shape, dtype) for shape in weights))], free=True)
+
+    def build():
+        return [getattr(graph, op)(x, *(np.ones(shape, dtype) for shape in weights))]
+
+    if nested:
+        bodies = {"then_branch": branch(graph, build), "else_branch": branch(graph, build)}
+    graph.save([graph.If(graph.feed(True), **bodies)] if nested else build(), free=True)
     graph.feeds.clear()  # So the refusal cannot come from a step.
     done = graph.command("run")
     assert done.returncode == 2
     assert f"({op}): the type {np.dtype(dtype).name} is not supported" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "op, domain, dtype, reason",
+    [
+        ("Binarizer", "ai.onnx.ml", np.float32, "the domain ai.onnx.ml is not supported"),
+        ("Conv", "com.microsoft.nchwc", np.float32, "ONNX Runtime's ops for one machine"),
+        ("SequenceConstruct", "", np.float32, "sequences and optionals are not supported"),
+        ("StringNormalizer", "", object, "strings are not supported"),
+    ],
+)
+def test_a_refusal_says_what_stays_out_and_names_no_op_that_runs(graph, op, domain, dtype, reason):
+    x = getattr(graph, op)(
+        np.array(["a"], object) if dtype is object else np.ones(1, dtype), domain=domain
+    )
+    graph.save([graph.Mish(graph.Gemm(x, x))])
+    done = graph.command("run")
+    assert done.returncode == 2
+    assert f"unsupported ops: {'.'.join(filter(None, [domain, op]))}; {reason}" in done.stderr
