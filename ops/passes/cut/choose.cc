@@ -30,9 +30,10 @@ struct Terms {
   // Bands copy their rows, so they are for large peaks only, and may add this share to the time.
   int64_t least_banded_peak;
   double band_overhead;
+  int64_t most_pieces;  // Of one cut at the peak. A convolution is slower for few channels.
 };
-constexpr Terms kNextToNothing = {128 << 10, 128, false, 0.05, 64 << 20, 0.05};
-constexpr Terms kAnyCost = {256, 32, true, 0.005, 1 << 20, 0.10};
+constexpr Terms kNextToNothing = {128 << 10, 128, false, 0.05, 64 << 20, 0.05, 8};
+constexpr Terms kAnyCost = {256, 32, true, 0.005, 1 << 20, 0.10, 16};
 
 constexpr double kLeastGainOfBands = 0.1;
 
@@ -232,7 +233,9 @@ class Chooser {
       const auto live = static_cast<double>(profile_.live_bytes[time]);
       if (chain >= 0 && !chains[chain].nodes.empty() &&
           live > static_cast<double>(profile_.peak_bytes) * (1 - terms_.least_gain)) {
-        cuts.push_back(std::exchange(chains[chain], {}));
+        Cut& cut = cuts.emplace_back(std::exchange(chains[chain], {}));
+        if (cut.pieces <= terms_.most_pieces) continue;
+        cut.pieces = CeilDiv(cut.units, CeilDiv(cut.units, terms_.most_pieces));
       }
     }
     return cuts;
