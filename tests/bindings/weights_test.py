@@ -6,6 +6,7 @@ import re
 import resource
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import aliquot
 import pytest
@@ -112,6 +113,54 @@ def test_the_sizes_add_up_to_the_growth_of_the_process(run, decoder):
         held = sum(report[key] for key in HELD)
         assert report["grown"] == pytest.approx(held, abs=0.1 * held + 16 * MIB)
         assert report["resident_bytes"] == pytest.approx(report["peak"], abs=2 * MIB)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_table_that_the_file_repeats_transposed_is_never_held_twice(run, decoder, tmp_path, tied):
+    text = "(int64[2] ids) => (float[2, ?] y) { rows = Gather(table, ids) y = MatMul(rows, head) }"
+    table = decoder[1]["table"][: None if tied else 5000]
+    head = table.T.copy()
+    head[-1, -1] += not tied
+    path = save(tmp_path / "twice.onnx", text, {"table": table, "head": head})
+    script = """
+    before = status("VmRSS")
+    np.save("y", aliquot.Model(sys.argv[1]).run({"ids": [-1, 7]})["y"])
+    print(status("VmHWM") - before)
+    """
+    assert int(run(PRELUDE + script, args=[path], hooked=False).stdout) < table.nbytes + 24 * MIB
+    assert np.array_equal(np.load(tmp_path / "y.npy"), table[[-1, 7]] @ head)
+
+
+def test_a_cache_holds_bodies_and_narrow_weights_and_serves_a_state(tmp_path):
+    text = """(float[4, 200] x, bool c, float[?, 300] past) => (float[?, 300] present, float y) {
+        w = DequantizeLinear(codes, scale)
+        h = If(c) <
+            then_branch = a () => (float[4, 300] p) { p = MatMul(x, w) },
+            else_branch = b () => (float[4, 300] q) { q = MatMul(x, other) }>
+        present = Concat <axis = 0> (past, h)
+        y = ReduceSum <keepdims = 0> (present)
+    }"""
+    x, codes, other = integers(4, 200), integers(200, 300, seed=1), integers(200, 300, seed=2)
+    weights = {"codes": codes.astype(np.int8), "scale": np.array(2, np.float32), "other": other}
+    path = save(tmp_path / "branches.onnx", text, weights)
+    for _ in ("cold", "warm"):
+        model = aliquot.Model(path, cache_dir=tmp_path / "cache")
+        state = model.new_state()
+        for choice in (True, False):
+            outputs = model.run({"x": x, "c": np.array(choice)}, state=state)
+        assert np.array_equal(state["past"], np.vstack([2 * x @ codes, x @ other]))
+        assert outputs.stats.weight_bytes == 0 and outputs.stats.mapped_bytes > other.nbytes
+
+
+def test_processes_that_race_for_a_cache_share_one_file(decoder, command, tmp_path):
+    def report(_):
+        done = command(decoder[0], "--cache-dir", "cache")
+        assert (done.returncode, done.stderr) == (0, "")
+        return json.loads(done.stdout)
+
+    with ThreadPoolExecutor(3) as pool:
+        assert all(each["weight_bytes"] == 0 for each in pool.map(report, range(3)))
+    assert len(os.listdir(tmp_path / "cache")) == 1
 
 
 def test_a_warm_cache_gives_the_same_bits_without_private_memory(run, decoder, tmp_path):

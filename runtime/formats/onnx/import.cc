@@ -53,6 +53,19 @@ absl::StatusOr<Tensor> ConstantValue(const Node& node) {
   return Unsupported("the attribute '", name, "' is not supported");
 }
 
+// The names by which products multiply, and which need not be constants while the graph is read, as
+// the defaults of inputs and whatever a body may capture do.
+std::set<std::string_view> PlainFactors(const onnx::GraphProto& graph) {
+  std::set<std::string_view> names;
+  for (const onnx::NodeProto& node : graph.node()) {
+    if (std::ranges::any_of(node.attribute(), &AttributeProto::has_g)) return {};
+    if (node.op_type() == "MatMul" && node.input_size() == 2) names.insert(node.input(1));
+  }
+  for (const onnx::ValueInfoProto& input : graph.input()) names.erase(input.name());
+  names.erase("");
+  return names;
+}
+
 class Importer {
  public:
   Importer(ProtoFile& file, const onnx::ModelProto& model, int opset = 0, int depth = 0)
@@ -70,8 +83,9 @@ class Importer {
     if (source.sparse_initializer_size() > 0) {
       return Unsupported("sparse initializers are not supported");
     }
+    const std::set<std::string_view> factors = PlainFactors(source);
     for (const onnx::TensorProto& tensor : source.initializer()) {
-      ALIQUOT_RETURN_IF_ERROR(Annotate(Define(Id(tensor.name()), file_.Load(tensor)),
+      ALIQUOT_RETURN_IF_ERROR(Annotate(AddInitializer(tensor, factors.contains(tensor.name())),
                                        "initializer '", tensor.name(), "'"));
     }
     const bool has_defaults = depth_ == 0 && InputsHaveDefaults();
@@ -125,6 +139,20 @@ class Importer {
     if (value.constant) return Invalid("'", value.name, "' is defined twice");
     value.type = TensorType{tensor->dtype(), tensor->shape()};
     value.constant = *std::move(tensor);
+    return absl::OkStatus();
+  }
+
+  // Some exporters write a tied table a second time, transposed. That one is never read in.
+  absl::Status AddInitializer(const onnx::TensorProto& proto, bool may_transpose) {
+    bool transposed = false;
+    ALIQUOT_ASSIGN_OR_RETURN(Tensor tensor,
+                             file_.Load(proto, may_transpose ? &transposed : nullptr));
+    const ValueId id = Id(proto.name());
+    if (!transposed) return Define(id, std::move(tensor));
+    graph_.nodes.push_back({.op = "Transpose",
+                            .inputs = {graph_.AddConstant(std::move(tensor))},
+                            .outputs = {id},
+                            .name = proto.name()});
     return absl::OkStatus();
   }
 

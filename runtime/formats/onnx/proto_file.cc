@@ -253,13 +253,13 @@ absl::Status ProtoFile::Parse(TensorProto& tensor) {
   return Skimmer::Parse(*this, tensor, "tensor");
 }
 
-absl::StatusOr<Tensor> ProtoFile::Load(const TensorProto& proto) {
+absl::StatusOr<Tensor> ProtoFile::Load(const TensorProto& proto, bool* transposed) {
   if (proto.has_segment()) return Unsupported("tensors in segments are not supported");
   ALIQUOT_ASSIGN_OR_RETURN(const DType dtype, DTypeFromOnnx(proto.data_type()));
   const Shape shape(proto.dims().begin(), proto.dims().end());
   ALIQUOT_ASSIGN_OR_RETURN(const size_t bytes, ByteSize(dtype, shape));
   if (proto.data_location() == TensorProto::EXTERNAL) {
-    return LoadExternal(proto, dtype, shape, bytes);
+    return LoadExternal(proto, dtype, shape, bytes, transposed);
   }
   const auto found = extents_.find(&proto);
   if (found == extents_.end()) return FromMessage(proto, dtype, shape, bytes);
@@ -269,7 +269,7 @@ absl::StatusOr<Tensor> ProtoFile::Load(const TensorProto& proto) {
     return Invalid("its data is not of its type, ", dtype);
   }
   ALIQUOT_RETURN_IF_ERROR(CheckLength(dtype, shape, bytes, extent.bytes));
-  return pool_.Read(file_, extent.offset, dtype, shape);
+  return pool_.Read(file_, extent.offset, dtype, shape, transposed);
 }
 
 std::vector<std::string> ProtoFile::ExternalFiles() const {
@@ -277,7 +277,7 @@ std::vector<std::string> ProtoFile::ExternalFiles() const {
 }
 
 absl::StatusOr<Tensor> ProtoFile::LoadExternal(const TensorProto& proto, DType dtype,
-                                               const Shape& shape, size_t bytes) {
+                                               const Shape& shape, size_t bytes, bool* transposed) {
   std::string location;
   uint64_t offset = 0;
   uint64_t length = bytes;
@@ -303,7 +303,7 @@ absl::StatusOr<Tensor> ProtoFile::LoadExternal(const TensorProto& proto, DType d
     }
     read_so_far += bytes;
     external_paths_.insert(FolderOf(path_) + location);
-    return pool_.Read(file, offset, dtype, shape);
+    return pool_.Read(file, offset, dtype, shape, transposed);
   }();
   if (tensor.ok()) return tensor;
   return Annotate(tensor.status(), "external data '", location, "'");

@@ -27,8 +27,9 @@ class ProtoFile {
   absl::Status Parse(onnx::ModelProto& model);
   absl::Status Parse(onnx::TensorProto& tensor);
 
-  // The values of a tensor in the parsed message, wherever they are kept.
-  absl::StatusOr<Tensor> Load(const onnx::TensorProto& proto);
+  // The values of a tensor in the parsed message, wherever they are kept. `transposed` is as for
+  // TensorPool::Read.
+  absl::StatusOr<Tensor> Load(const onnx::TensorProto& proto, bool* transposed = nullptr);
 
   // The real paths of the files that Load has read external data from.
   std::vector<std::string> ExternalFiles() const;
@@ -45,7 +46,7 @@ class ProtoFile {
 
   ProtoFile(std::string path, InputFile file) : path_(std::move(path)), file_(std::move(file)) {}
   absl::StatusOr<Tensor> LoadExternal(const onnx::TensorProto& proto, DType dtype,
-                                      const Shape& shape, size_t bytes);
+                                      const Shape& shape, size_t bytes, bool* transposed);
 
   std::string path_;
   InputFile file_;
