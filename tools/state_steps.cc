@@ -197,11 +197,7 @@ absl::StatusOr<CheckReport> CheckStateSteps(Session& session) {
   for (int step = 0; step < session.flags.repeat && all.findings.empty(); ++step) {
     ALIQUOT_RETURN_IF_ERROR(AdvanceFeeds(state, session));
     ALIQUOT_ASSIGN_OR_RETURN(CheckReport report, CheckStateStep(state, session.feeds));
-    all.findings = std::move(report.findings);
-    all.nodes += report.nodes;
-    all.reads_proved += report.reads_proved;
-    all.unplanned_nodes += report.unplanned_nodes;
-    all.tensors_compared += report.tensors_compared;
+    internal::AddUp(std::move(report), all);
   }
   return all;
 }
