@@ -10,12 +10,27 @@ from types import ModuleType
 
 from aliquot import _core
 
+_READ_WHOLE_MATRICES = (
+    "det",
+    "slogdet",
+    "inv",
+    "solve",
+    "solve1",
+    "lstsq",
+    "svd",
+    "svd_s",
+    "svd_f",
+)
+
 
 @contextlib.contextmanager
 def _check_numpy(numpy: ModuleType) -> Iterator[None]:
     core = "numpy.core" if numpy.__version__.startswith("1.") else "numpy._core"
     module = sys.modules[f"{core}._multiarray_umath"]
     ufuncs = [value for value in vars(module).values() if isinstance(value, numpy.ufunc)]
+    # The others of linalg read one triangle, or a workspace.
+    linalg = vars(numpy.linalg._umath_linalg)
+    ufuncs += [linalg[name] for name in _READ_WHOLE_MATRICES if name in linalg]
     # Asking for NaN is how a script looks for the fill itself.
     _core.check_numpy(module, [ufunc for ufunc in ufuncs if ufunc is not numpy.isnan])
     yield

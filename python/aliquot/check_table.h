@@ -44,6 +44,7 @@ struct TorchTensor {
   TorchIdentity identity;
   std::span<const std::byte> storage;
   bool shared = false;  // With other processes.
+  bool requires_grad = false;
   ElementType type;
   int64_t offset = 0;  // In elements, as the strides are.
   std::span<const int64_t> sizes;
@@ -71,6 +72,7 @@ struct TorchCall {
   const char* name = "";
   const TorchSchema* schema = nullptr;  // Of an op.
   bool ignores_self = false;            // Its `beta` is zero.
+  bool evaluates = false;               // Its `training` or `train` is false.
   std::span<const TorchTensor> inputs;
   // Autograd numbers the nodes that each thread makes. For a node, these are its own; otherwise,
   // those of the first that the call makes.

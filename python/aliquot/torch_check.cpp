@@ -60,6 +60,7 @@ class Tensors {
       std::memcpy(&described.identity.family, &tensor.version_counter(), sizeof(void*));
       described.storage = BytesOf(storage);
       described.shared = at::MapAllocator::fromDataPtr(storage.data_ptr()) != nullptr;
+      described.requires_grad = tensor.requires_grad();
       described.type = TypeOf(tensor.dtype().toScalarType());
       described.offset = tensor.storage_offset();
       described.sizes = {tensor.sizes().data(), tensor.sizes().size()};
@@ -106,6 +107,7 @@ struct Schema {
         const c10::Argument& argument = (*list)[i];
         const c10::AliasInfo* alias = argument.alias_info();
         if (argument.name() == "beta") beta = i;
+        if (argument.name() == "training" || argument.name() == "train") training = i;
         all.push_back({argument.name().c_str(), alias != nullptr,
                        alias != nullptr && alias->isWrite(), argument.is_out()});
       }
@@ -118,6 +120,7 @@ struct Schema {
   std::vector<TorchArgument> all;
   TorchSchema described;
   size_t beta = SIZE_MAX;
+  size_t training = SIZE_MAX;
 };
 
 // Null for what is no op. ATen's ops stay for good, and the address of the name tells them apart.
@@ -140,7 +143,10 @@ struct Context final : at::ObserverContext {
   void* call = nullptr;
 };
 
-bool IsZero(const c10::IValue& value) {
+bool IsZero(c10::ArrayRef<const c10::IValue> values, size_t index) {
+  if (index >= values.size()) return false;
+  const c10::IValue& value = values[index];
+  if (value.isBool()) return !value.toBool();
   return value.isInt() ? value.toInt() == 0 : value.isDouble() && value.toDouble() == 0;
 }
 
@@ -157,8 +163,8 @@ std::unique_ptr<at::ObserverContext> Begin(const at::RecordFunction& function) {
     context->schema = SchemaOf(function);
     if (const Schema* schema = context->schema.get()) {
       call.schema = &schema->described;
-      call.ignores_self =
-          schema->beta < function.inputs().size() && IsZero(function.inputs()[schema->beta]);
+      call.ignores_self = IsZero(function.inputs(), schema->beta);
+      call.evaluates = IsZero(function.inputs(), schema->training);
       call.sequence = at::sequence_number::peek();
     } else if (function.seqNr() >= 0) {
       call.kind = TorchCall::Kind::kFunction;

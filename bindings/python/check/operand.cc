@@ -50,7 +50,7 @@ std::vector<Operand> Operand::All(std::span<const TorchTensor> tensors) {
                       tensor.strides, element);
     if (elements.bytes() == 0 || elements.end() > std::to_address(tensor.storage.end())) continue;
     operands.push_back({tensor.argument, tensor.item, tensor.identity, tensor.storage,
-                        tensor.shared, std::move(elements)});
+                        tensor.shared, tensor.shared && tensor.requires_grad, std::move(elements)});
   }
   return operands;
 }

@@ -24,7 +24,9 @@ struct Operand {
   int item;
   TorchIdentity identity;
   std::span<const std::byte> storage;
-  bool shared;
+  bool shared;  // With other processes.
+  // Processes that train one model in shared memory change its weights at any time, on purpose.
+  bool is_shared_weight;
   Elements elements;
 };
 

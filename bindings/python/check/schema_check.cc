@@ -76,8 +76,9 @@ class LastResults {
 SchemaCheck::SchemaCheck(const TorchCall& call, const std::vector<Operand>& inputs)
     : schema_(*call.schema), follow_(call.follow), began_(LastResults::Get().Now()) {
   for (const Operand& input : inputs) {
-    // Another process may write to shared memory at any time.
-    if (input.shared || ContentsOf(input.elements) == Contents::kFreed) continue;
+    // Another process may be writing beside an output.
+    if (IsWritten(input) ? input.shared : input.is_shared_weight) continue;
+    if (ContentsOf(input.elements) == Contents::kFreed) continue;
     const std::span<const std::byte> bytes =
         IsWritten(input) ? SurroundingsOf(input)
                          : std::span(input.elements.begin(), input.elements.end());

@@ -48,7 +48,10 @@ class Activity {
 class OpCheck {
  public:
   OpCheck(const TorchCall& call, const std::vector<Operand>& inputs)
-      : schema_(*call.schema), rules_(CachedRulesOf(schema_)), ignores_self_(call.ignores_self) {
+      : schema_(*call.schema),
+        rules_(CachedRulesOf(schema_)),
+        ignores_self_(call.ignores_self),
+        evaluates_(call.evaluates) {
     for (const Operand& input : inputs) CheckRead(input);
     if (rules_->makes_empty) carried_ = Contents::kUnwritten;
     if (rules_->bears != Bears::kAnyOverlap) FindOverlap(inputs);
@@ -58,8 +61,9 @@ class OpCheck {
   const OpRules& rules() const { return *rules_; }
 
   Use UseOf(const Operand& input) const {
-    if (!ignores_self_ || input.argument != 0 || !rules_->built_in)
-      return rules_->uses[input.argument];
+    const Use use = rules_->uses[input.argument];
+    if (use == Use::kStatistics && evaluates_ && !input.shared) return Use::kRead;
+    if (!ignores_self_ || input.argument != 0 || !rules_->built_in) return use;
     return IsWritten(input) ? Use::kOverwritten : Use::kIgnored;
   }
 
@@ -167,6 +171,7 @@ class OpCheck {
   const TorchSchema& schema_;
   const std::shared_ptr<const OpRules> rules_;
   const bool ignores_self_;
+  const bool evaluates_;
   const Activity activity_;
   const size_t reports_ = ReportsOnThisThread();
   Contents carried_ = Contents::kWritten;  // The worst that its results may be given.
@@ -232,9 +237,8 @@ class CallFrame {
   }
 
  private:
-  // Processes that train one model in shared memory change its weights at any time, on purpose.
   void AddCandidate(const Operand& operand) {
-    if (operand.identity.family == nullptr || operand.shared) return;
+    if (operand.identity.family == nullptr || operand.is_shared_weight) return;
     candidates_.push_back({operand, std::unique_ptr<TorchWeakTensor>(follow_(operand.identity))});
   }
 

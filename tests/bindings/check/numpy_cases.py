@@ -70,6 +70,15 @@ def unwritten_input_of_a_library_function():
 
 
 @case
+def determinant_of_half_a_matrix():
+    r"""read of unwritten memory: bytes \[16, 32\) .* in numpy.det"""
+    a = np.empty((2, 2))  # Made
+    a[0] = 1
+    with np.errstate(invalid="ignore"):
+        np.linalg.det(a)  # Caught
+
+
+@case
 def read_after_free():
     r"""read after free: bytes \[0, 24\) of input 1 .* in numpy.add"""
     a = np.arange(4)  # Made

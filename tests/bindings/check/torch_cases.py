@@ -77,6 +77,34 @@ def saved_weight_is_assigned():
     loss.backward()  # Caught
 
 
+@case
+def saved_batch_is_shared_as_a_loaders_is():
+    r"""saved tensor changed: .* aten::mul saved"""
+    batch = torch.ones(4).share_memory_()
+    loss = (torch.ones(4, requires_grad=True) * batch).sum()
+    batch.numpy()[:] = 2
+    loss.backward()  # Caught
+
+
+@case
+def saved_statistics_of_a_frozen_batch_norm():
+    r"""saved tensor changed: .* aten::batch_norm saved"""
+    norm = nn.BatchNorm1d(3).eval()  # Made
+    loss = norm(torch.ones(2, 3)).sum()
+    norm.running_var.data += 1
+    loss.backward()  # Caught
+
+
+@case
+def shared_weights_that_another_process_trains():
+    layer = nn.Linear(2, 2).share_memory()
+    loss = layer(torch.ones(2, requires_grad=True)).sum()
+    worker = multiprocessing.get_context("fork").Process(target=layer.weight.data.zero_)
+    worker.start()
+    worker.join()
+    loss.backward()
+
+
 class Square(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
