@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <ctime>
 #include <new>
 #include <tuple>
 
@@ -26,6 +27,12 @@ void ClearAround(AddressRange block, AddressRange clear) {
   std::memset(block.data(), 0, clear.begin - block.begin);
   std::memset(reinterpret_cast<void*>(clear.end), 0, block.end - clear.end);
   Reveal(block.data(), block.size());
+}
+
+std::chrono::nanoseconds CpuTime(clockid_t clock) {
+  timespec time{};
+  clock_gettime(clock, &time);
+  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
 }
 
 // If malloc has no memory for the arena's own records, addresses or idle pages are lost, which is
@@ -414,11 +421,12 @@ void ArenaCore::WakeScavenger() {
 
 std::optional<std::chrono::nanoseconds> ArenaCore::Scavenge() {
   const size_t resident = ProcessResidentBytes();
+  const auto work = CpuTime(CLOCK_PROCESS_CPUTIME_ID) - CpuTime(CLOCK_THREAD_CPUTIME_ID);
   size_t surplus = 0;
   {
     const Lock lock(mutex_);
     DespiteBadAlloc([&]() ALIQUOT_REQUIRES(mutex_) {
-      surplus = decay_.Surplus(Decay::Clock::now(), resident);
+      surplus = decay_.Surplus(Decay::Clock::now(), resident, work);
     });
   }
   // A little at a time, so that other threads get the lock.

@@ -19,8 +19,8 @@ void Decay::NoteUse(size_t bytes) {
   current_.traffic += bytes;
   most_held_ = std::max(most_held_, pages_.held_bytes());
   if (regret_intervals_ > 0 && pages_.held_bytes() >= regret_held_) {
-    regret_intervals_ = 0;
-    patience_ = std::min(2 * patience_, kMostPatience);
+    const size_t too_soon_by = kMostPatience - std::exchange(regret_intervals_, 0);
+    patience_ = std::min(2 * patience_ + too_soon_by, kMostPatience);
   }
 }
 
@@ -39,13 +39,14 @@ Decay::Clock::duration Decay::period() const {
   return std::chrono::milliseconds(std::clamp<size_t>(needed_resident_ / 20 / 4'000'000, 4, 100));
 }
 
-size_t Decay::Surplus(Clock::time_point now, size_t resident) {
+size_t Decay::Surplus(Clock::time_point now, size_t resident, Clock::duration work) {
   NoteUse(0);
   was_idle_ |= pages_.idle_bytes() >= kLeastIdleBytes;
   size_t surplus = Crowding(resident);
   may_sleep_ = false;
   if (now >= interval_end_) {
     interval_end_ = now + kDecayInterval;
+    current_.work = work - std::exchange(work_, work);
     past_.push_front(std::exchange(current_, {}));
     past_.resize(std::min(past_.size(), kMostPatience));
     if (regret_intervals_ > 0) --regret_intervals_;
@@ -69,21 +70,24 @@ Decay::Interval Decay::Last(size_t count) const {
     all.least_idle = std::min(all.least_idle, past_[i].least_idle);
     all.least_movable = std::min(all.least_movable, past_[i].least_movable);
     all.traffic += past_[i].traffic;
+    all.work += past_[i].work;
   }
   return all;
 }
 
 // What stayed idle all the while was not needed. A loop whose steps are longer than that needs it
-// again, and so earns more patience, which lasts only as long as it goes on allocating.
+// again, and so earns more patience, which lasts until the program rests. One long op
+// allocates nothing either, but is no rest.
 size_t Decay::Unneeded() {
-  if (const Interval recent = Last(kLeastPatience); recent.traffic < recent.least_idle / 16) {
+  if (const Interval recent = Last(kLeastPatience);
+      recent.IsQuiet() && recent.work < kLeastPatience * kDecayInterval / 32) {
     patience_ = kLeastPatience;
     regret_intervals_ = 0;
     return recent.least_idle;
   }
   const Interval all = Last(patience_);
-  const size_t unneeded =
-      std::max(all.least_movable, ExcessOver(all.least_idle, pages_.slack_bytes()));
+  const size_t slack = all.IsQuiet() ? 0 : pages_.slack_bytes();
+  const size_t unneeded = std::max(all.least_movable, ExcessOver(all.least_idle, slack));
   if (unneeded > 0 && regret_intervals_ == 0) regret_held_ = pages_.held_bytes() - unneeded / 2;
   if (unneeded > 0) regret_intervals_ = kMostPatience;
   return unneeded;

@@ -27,8 +27,9 @@ class Decay {
   // Precedes a series of calls of Surplus.
   void Wake(Clock::time_point now);
 
-  // How many bytes to release now. `resident` is the process's, or 0 if it is not known.
-  size_t Surplus(Clock::time_point now, size_t resident);
+  // How many bytes to release now. `resident` is the process's, or 0 if it is not known. `work`
+  // is the CPU time that the program has used so far.
+  size_t Surplus(Clock::time_point now, size_t resident, Clock::duration work);
 
   // How soon to ask again.
   Clock::duration period() const;
@@ -41,6 +42,9 @@ class Decay {
     size_t least_idle = std::numeric_limits<size_t>::max();
     size_t least_movable = std::numeric_limits<size_t>::max();
     size_t traffic = 0;  // Bytes allocated.
+    Clock::duration work{};
+
+    bool IsQuiet() const { return traffic < least_idle / 16; }
   };
   static constexpr size_t kLeastPatience = 3;
 
@@ -52,6 +56,7 @@ class Decay {
   Interval current_;
   std::deque<Interval> past_;  // The latest first.
   Clock::time_point interval_end_;
+  Clock::duration work_{};            // As the current interval began.
   size_t patience_ = kLeastPatience;  // In intervals.
   size_t regret_held_ = 0;            // Holding this much again shows that a release was hasty.
   size_t regret_intervals_ = 0;       // For so long.

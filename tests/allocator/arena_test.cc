@@ -229,36 +229,60 @@ TEST(ArenaTest, OnlyAFrugalOneGivesIdleMemoryBackUnasked) {
   EXPECT_EQ(keeping.Stats().held_bytes, 8 * kMebibyte);
 }
 
-// A loop that needs 8 MiB in each step, by a clock of the test's own.
-TEST(DecayTest, ALoopKeepsItsPagesUntilItEnds) {
-  using std::chrono::milliseconds;
-  for (const milliseconds step : {milliseconds(900), milliseconds(5000)}) {
-    internal::PagePool pages(SIZE_MAX, true, false);
-    internal::BestFit space(pages, 16 * kMebibyte);
-    internal::Decay decay(pages);
-    const auto use = [&](size_t bytes) {
-      const internal::AddressRange block =
-          space.Take(bytes, 1, 1, internal::Residency::kResident).range;
-      decay.NoteUse(bytes);
-      space.Give(block);
-    };
-    internal::Decay::Clock::time_point now;
-    const auto wait = [&](milliseconds time, size_t busy_bytes) {
-      size_t released = 0;
-      for (const auto end = now + time; now < end; now += milliseconds(100)) {
-        if (busy_bytes > 0) use(busy_bytes);
-        released += pages.Release(decay.Surplus(now, 0));
-      }
-      return released;
-    };
-    decay.Wake(now);
-    for (int i = 0; i < 8; ++i) {
-      use(8 * kMebibyte);
-      const size_t released = wait(step, kMebibyte);
-      EXPECT_TRUE(released == 0 || (i < 2 && step > milliseconds(1500))) << i;
+// A program that needs 8 MiB now and then, by a clock of the test's own.
+class DecayTest : public testing::Test {
+ protected:
+  using Milliseconds = std::chrono::milliseconds;
+  enum class Meanwhile : uint8_t { kRests, kComputes, kAllocates };
+
+  DecayTest() { decay_.Wake(now_); }
+
+  // Uses the 8 MiB, and says how much is released in the time that follows.
+  size_t Step(Milliseconds time, Meanwhile meanwhile) {
+    constexpr Milliseconds kTick{100};
+    Use(8 * kMebibyte);
+    size_t released = 0;
+    for (const auto end = now_ + time; now_ < end; now_ += kTick) {
+      if (meanwhile == Meanwhile::kAllocates) Use(kMebibyte);
+      if (meanwhile != Meanwhile::kRests) work_ += kTick;
+      released += pages_.Release(decay_.Surplus(now_, 0, work_));
     }
-    EXPECT_EQ(wait(milliseconds(2100), 0), 8 * kMebibyte);
+    return released;
   }
+
+  void ExpectLoopToKeepItsPages(Milliseconds step, Meanwhile meanwhile, int lessons) {
+    for (int i = 0; i < 8; ++i) EXPECT_TRUE(Step(step, meanwhile) == 0 || i < lessons) << i;
+    EXPECT_EQ(Step(Milliseconds(2100), Meanwhile::kRests), 8 * kMebibyte);
+  }
+
+ private:
+  void Use(size_t bytes) {
+    const auto block = space_.Take(bytes, 1, 1, internal::Residency::kResident).range;
+    decay_.NoteUse(bytes);
+    space_.Give(block);
+  }
+
+  internal::PagePool pages_{SIZE_MAX, true, false};
+  internal::BestFit space_{pages_, 16 * kMebibyte};
+  internal::Decay decay_{pages_};
+  internal::Decay::Clock::time_point now_;
+  Milliseconds work_{};
+};
+
+TEST_F(DecayTest, AQuickLoopKeepsItsPagesUntilItEnds) {
+  ExpectLoopToKeepItsPages(Milliseconds(900), Meanwhile::kAllocates, /*lessons=*/0);
+}
+
+TEST_F(DecayTest, ASlowLoopLearnsToKeepThem) {
+  ExpectLoopToKeepItsPages(Milliseconds(5000), Meanwhile::kAllocates, /*lessons=*/1);
+}
+
+TEST_F(DecayTest, SoDoesALoopOfLongOps) {
+  ExpectLoopToKeepItsPages(Milliseconds(12000), Meanwhile::kComputes, /*lessons=*/1);
+}
+
+TEST_F(DecayTest, AProgramThatOnlyComputesGivesThemBack) {
+  EXPECT_EQ(Step(Milliseconds(2100), Meanwhile::kComputes), 8 * kMebibyte);
 }
 
 }  // namespace
