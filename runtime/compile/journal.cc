@@ -67,6 +67,14 @@ void Journal::BeforeFolding(const Graph& graph) {
   }
 }
 
-void Journal::AfterFolding(const Graph& graph) { reads_ = CountReadsOfConstants(graph); }
+void Journal::AfterFolding(const Graph& graph) {
+  reads_ = CountReadsOfConstants(graph);
+  // No entry reads the condition of an If that is inlined, but a replay must see that it stays.
+  for (const Node& node : graph.nodes) {
+    if (node.op == "If" && graph.values[node.inputs[0]].constant) {
+      constants.try_emplace(node.inputs[0], graph.values[node.inputs[0]].constant);
+    }
+  }
+}
 
 }  // namespace aliquot::internal

@@ -6,6 +6,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include "aliquot/runtime/kernel.h"
 #include "runtime/state/contents.h"
 
 namespace aliquot {
@@ -77,6 +78,44 @@ TEST(State, AgreesWithAnOracleThroughClonesTruncationsAndFailedSteps) {
       ASSERT_TRUE(std::ranges::equal(held.values<float>(), wanted)) << "turn " << turn;
     }
   }
+}
+
+// Gives its input, and counts how often it is prepared.
+int view_preparations = 0;
+const bool kCountedView =
+    RegisterOp({.name = "CountedView",
+                .views = Views::kRelabels,
+                .prepare = [](PrepareContext& node) -> absl::StatusOr<Kernel> {
+                  ++view_preparations;
+                  node.SetOutput(0, node.input(0).dtype, node.input(0).shape);
+                  node.SetView(0, 0);
+                  return Kernel();
+                }});
+
+TEST(PlainLoop, ResizesTheBranchOfAMergedDecoder) {
+  const auto branch = [](bool reads_past) {
+    auto body = std::make_shared<Graph>();
+    const ValueId past = body->AddInput("past", DType::kFloat32, {kAnyDim});
+    const ValueId row = body->AddNode("CountedView", {body->AddInput("row", DType::kFloat32, {1})});
+    body->outputs = {reads_past ? body->AddNode("Concat", {past, row}, {{"axis", 0}}) : row};
+    return body;
+  };
+  Graph graph;
+  const std::vector<ValueId> inputs = {graph.AddInput("choice", DType::kBool, {1}),
+                                       graph.AddInput("past", DType::kFloat32, {kAnyDim}),
+                                       graph.AddInput("row", DType::kFloat32, {1})};
+  graph.outputs = {graph.AddNode("If", inputs, {{"captured", 2}}, "present")};
+  graph.nodes.back().bodies = {branch(true), branch(false)};
+  const Model model = *Model::Create(std::move(graph));
+  Feeds feeds = {{"choice", *Tensor::FromValues<bool>({1}, {true})},
+                 {"past", *Tensor::FromValues<float>({3}, {1, 1, 1})},
+                 {"row", *Tensor::FromValues<float>({1}, {2})}};
+  for (int step = 0; step < 4; ++step) {
+    if (step == 1) view_preparations = 0;
+    feeds["past"] = model.Run(feeds)->outputs[0];
+  }
+  EXPECT_EQ(view_preparations, 0);
+  EXPECT_THAT(feeds["past"].values<float>(), testing::ElementsAre(1, 1, 1, 2, 2, 2, 2));
 }
 
 }  // namespace
