@@ -59,6 +59,7 @@ absl::StatusOr<Specialization> Specialize(const Graph& source, std::span<const F
   Specialization made{.open_ends = FindOpenEnds(graph, options.threads)};
   ALIQUOT_ASSIGN_OR_RETURN(const bool is_small,
                            IsSmallUncut(graph, options, passes_allow ? allowance.uncut_bytes : 0));
+  made.sought_cuts = !is_small;
   if (!is_small) {
     const auto sizes = [&] { return std::pair(graph.nodes.size(), graph.values.size()); };
     const auto uncut = sizes();

@@ -14,6 +14,7 @@ struct Specialization {
   // Null if the program is for these inputs alone: it is cut, or a pass does not allow otherwise.
   std::unique_ptr<Resizer> resizer;
   OpenEnds open_ends;
+  bool sought_cuts = false;  // Not if it was within the allowance without them.
   size_t bytes = 0;  // That all this keeps, but for generated code and the constants of the source.
 };
 

@@ -15,29 +15,30 @@ namespace {
 // Code that no plan holds helps only if its size comes again, so it gets a small part of the cache.
 constexpr size_t kIdleCodeDivisor = 4;
 
-// A plan with cuts cannot be resized. So once shapes keep changing, a small arena is left uncut:
-// the cuts would take longer to choose than such a step takes to run. Larger steps repay them.
+// A plan with cuts cannot be resized. So once shapes keep changing, cuts must save more than this.
+// Otherwise they take about as long to choose as the step takes to run, and their plans fill the
+// cache with what they saved.
 constexpr int64_t kShapesPlannedInFull = 3;
-constexpr size_t kSmallArenaBytes = size_t{8} << 20;
+constexpr size_t kLeastSavingBytes = size_t{8} << 20;
 // No cut of this costs next to nothing, or saves as much as another plan takes.
 constexpr size_t kTinyArenaBytes = size_t{256} << 10;
 
-// `planned_arena` is that of the last plan that was made from scratch.
+// `cut_arena` is that of the last plan for which cuts were sought.
 Allowance AllowanceFor(const Graph& graph, std::span<const FeedForm> forms, int64_t misses,
-                       size_t planned_arena, size_t arena_in_hand, const ModelOptions& options) {
+                       size_t cut_arena, size_t arena_in_hand, const ModelOptions& options) {
   if (misses == 0) return {};
   const bool keeps_changing = misses >= kShapesPlannedInFull;
   const bool for_speed = options.prefer == Prefer::kSpeed;
   size_t bytes = arena_in_hand;
   if (keeps_changing || for_speed) bytes = std::max(bytes, kTinyArenaBytes);
   // What no cut helps is not tried again at every step as it grows.
-  if (keeps_changing) bytes = std::max(bytes, planned_arena + planned_arena / 4);
+  if (keeps_changing) bytes = std::max(bytes, cut_arena + cut_arena / 4);
   if (keeps_changing && for_speed) {
     size_t fed = 0;
     for (size_t i = 0; i < forms.size(); ++i) {
       if (forms[i].shape) fed += ByteSize(graph.inputs[i].dtype, *forms[i].shape).value_or(0);
     }
-    bytes = std::max({bytes, kSmallArenaBytes, fed / 2});
+    bytes = std::max({bytes, cut_arena + kLeastSavingBytes, fed / 2});
   }
   if (!options.memory_limit) return {bytes, bytes};
   bytes = std::min(bytes, *options.memory_limit);
@@ -183,7 +184,7 @@ absl::Status PlanCache::Make(Entry& entry, Room room, bool& resized) {
   {
     const Lock lock(mutex_);
     History& history = HistoryOf(*entry.graph);
-    allowance = AllowanceFor(*entry.graph, forms, history.misses++, history.planned_arena,
+    allowance = AllowanceFor(*entry.graph, forms, history.misses++, history.cut_arena,
                              room.arena_in_hand, options);
     donor = TakeResizable(entry);
   }
@@ -211,8 +212,10 @@ absl::Status PlanCache::Make(Entry& entry, Room room, bool& resized) {
     plan = Specialize(*entry.graph, forms, options, {});
   }
   ALIQUOT_ASSIGN_OR_RETURN(entry.plan, std::move(plan));
-  const Lock lock(mutex_);
-  HistoryOf(*entry.graph).planned_arena = entry.plan.program->arena_bytes;
+  if (entry.plan.sought_cuts) {
+    const Lock lock(mutex_);
+    HistoryOf(*entry.graph).cut_arena = entry.plan.program->arena_bytes;
+  }
   return absl::OkStatus();
 }
 

@@ -62,7 +62,7 @@ class PlanCache {
   struct History {
     std::vector<bool> bound;  // By input.
     int64_t misses = 0;
-    size_t planned_arena = 0;      // Of the last plan that was made from scratch.
+    size_t cut_arena = 0;          // Of the last plan for which cuts were sought.
     std::deque<size_t> displaced;  // Hashes of the forms whose plans were last resized for others.
   };
 
