@@ -131,7 +131,8 @@ void Sine(const float* from, bool cosine, float* y, int64_t count) {
     const V x = load(from);
     const auto is_small = hn::Le(hn::Abs(x), All(kMaxAngle));
     const V small = hn::IfThenElseZero(is_small, x);
-    const V result = cosine ? hn::Cos(D(), small) : hn::Sin(D(), small);
+    // Highway's may pass 1 by a rounding, which an arcsine or a root would turn into NaN.
+    const V result = Clip(cosine ? hn::Cos(D(), small) : hn::Sin(D(), small), All(-1), All(1));
     store(hn::AllTrue(D(), is_small) ? result : MendLargeAngles(x, result, cosine), y);
   });
 }

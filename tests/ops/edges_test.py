@@ -145,6 +145,12 @@ def test_attention_neither_hides_nan_nor_spreads_it(command, count):
     assert np.isnan(command.save([op], k, 23, q=q, v=v).run()).all()
 
 
+@pytest.mark.parametrize("op", ["Sin", "Cos", "Tanh", "Erf", "Sigmoid"])
+def test_a_bounded_function_does_not_pass_one(command, op):
+    x = np.linspace(-20, 20, 500_001, dtype=np.float32)
+    assert abs(command.save([node(op, ["x"], ["y"])], x).run()).max() == 1
+
+
 def test_long_sums_do_not_drift(command):
     x = np.full((1, 2, 1, 1 << 19), 1.1, np.float32)
     x[..., 0] = 2
