@@ -45,6 +45,22 @@ IMAGE = {
     w.quantized: 4,
     w.sample: 0.5,
 }
+# Ops whose rows follow from the rows near them.
+LOCAL = {
+    m.conv: 6,
+    m.residual: 4,
+    m.pool: 2,
+    m.activation: 2,
+    m.conv_transpose: 1.5,
+    m.resize: 1.5,
+    m.pad: 1,
+    m.batch_norm: 1,
+    m.binary: 1,
+    m.concat: 1,
+    m.split: 0.5,
+    m.shuffle: 0.5,
+    m.other_norm: 0.5,
+}
 SEQUENCE = {
     **COMMON,
     m.linear: 8,
@@ -103,11 +119,11 @@ FAMILIES = {
         lambda b: (b.pick([1, 1, 2, 5]), b.pick([3, 16, 24]), b.between(28, 56), b.between(28, 56)),
         False,
     ),
-    # Tall enough to run by bands of rows.
+    # Large enough to run by bands of rows.
     "tall": (
-        0.5,
-        IMAGE,
-        lambda b: (1, b.pick([3, 16]), b.between(64, 160), b.between(8, 24)),
+        1,
+        LOCAL,
+        lambda b: (1, b.pick([1, 3, 16]), b.between(100, 220), b.between(24, 40)),
         False,
     ),
     "volume": (
@@ -160,7 +176,9 @@ def generate(seed, family=None):
             del b.nodes[nodes:], b.values[values:]
         if left == 0:
             break
-    if motifs is IMAGE and b.chance(0.6):  # A last convolution reads any padding lanes.
+    if motifs is LOCAL or (
+        motifs is IMAGE and b.chance(0.6)
+    ):  # A last convolution reads any padding lanes.
         with contextlib.suppress(Misfit):
             x = m.conv(b, x, same=True)
     others = [b.pick(b.values) for _ in range(b.pick([0, 0, 0, 1, 1, 3]))]

@@ -105,6 +105,7 @@ def conv_transpose(b, x):
             {"auto_pad": b.pick(["SAME_UPPER", "SAME_LOWER", "VALID"])},
         ]
     )
+    need("output_shape" not in attributes or not b.dynamic)  # ONNX Runtime errs on smaller inputs.
     need("auto_pad" not in attributes or all(k >= s for k, s in zip(kernel, strides, strict=False)))
     each = b.pick(CHANNELS) if groups == 1 else b.between(1, 3)
     bias = [b.weights((each * groups,))] if b.chance(0.7) else []
@@ -147,7 +148,9 @@ def other_norm(b, x):
     if b.chance(0.2):
         return b.commute(
             "Mul",
-            *b.random.sample(b.op("LayerNormalization", x, *parameters, axis=axis, outputs=3), 2),
+            *b.random.sample(
+                b.op("LayerNormalization", x, *parameters, axis=axis, epsilon=0.01, outputs=3), 2
+            ),
         )
     return b.op("LayerNormalization", x, *parameters, axis=b.axis(x, axis))
 
@@ -317,10 +320,9 @@ def pool(b, x):
                 or math.ceil((size + pads[i] + pads[i + x.rank - 2] - reach) / stride) * stride
                 < size + pads[i]
             )
-    # ONNX Runtime miscounts a rounded-up window before opset 19, and a volume's from then on.
-    counts_padding = b.chance(0.5) and (
-        x.rank < 5 if b.opset >= 19 else "ceil_mode" not in attributes
-    )
+    # ONNX Runtime miscounts a rounded-up window before opset 19, and uneven padding from then on.
+    is_even = len(set(attributes.get("pads", []))) == 1
+    counts_padding = b.chance(0.5) and (is_even if b.opset >= 19 else "ceil_mode" not in attributes)
     if op == "MaxPool" and x.name in b.feeds and not b.special:
         return b.op(op, x, kernel_shape=kernel, outputs=2, **attributes)[0]
     return b.op(
