@@ -33,6 +33,8 @@ struct StateContents {
 
   // What a part that is unset holds in a step with these feeds, in its stored order.
   absl::StatusOr<Tensor> FirstValue(const Carry& carry, const Feeds& feeds) const;
+  // What chooses the branch of a merged decoder. Unless it is given, whether there is a past.
+  absl::StatusOr<Tensor> SwitchValue(const Feeds& feeds) const;
   size_t Bytes() const;
   int64_t Length() const;
   // Fails if a state and an arena of these sizes would take the model past its total limit.

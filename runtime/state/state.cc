@@ -163,6 +163,9 @@ absl::StatusOr<Tensor> State::Get(std::string_view name) const {
                              internal::InOrder(part.tensor(), internal::InverseOrder(carry.order)));
     return value.Overlaps(part.tensor()) ? value.Clone() : value;
   }
+  if (&part - contents_->parts.data() == contents_->shared.switch_input) {
+    return contents_->SwitchValue({});
+  }
   if (carry.input < 0) return absl::NotFoundError(Text("the state does not hold '", name, "'"));
   ALIQUOT_ASSIGN_OR_RETURN(const Tensor first, contents_->FirstValue(carry, {}));
   return internal::InOrder(first, internal::InverseOrder(carry.order));

@@ -82,21 +82,6 @@ absl::Status FitEmptyCaches(const CarryingGraph& carrying, FedSizes sizes,
   return absl::OkStatus();
 }
 
-// What chooses the branch of a merged decoder. Unless it is given, whether there is a past.
-absl::StatusOr<Tensor> SwitchValue(const StateContents& state, const Feeds& feeds) {
-  const Model::Input& input = state.model.inputs[state.shared.switch_input];
-  const auto fed = feeds.find(input.name);
-  Tensor value = fed != feeds.end() ? fed->second : state.parts[state.shared.switch_input].whole;
-  if (!value) {
-    const Shape shape(input.shape ? input.shape->size() : 0, 1);
-    return Tensor::FromValues<bool>(shape, {state.Length() > 0});
-  }
-  if (IsOnDevice(value)) return Invalid("the input '", input.name, "' is in a device's memory");
-  if (value.dtype() == DType::kBool && value.elements() == 1) return value;
-  return Invalid("the input '", input.name, "' must be one bool, but was given ", value.dtype(),
-                 value.shape());
-}
-
 }  // namespace
 
 std::vector<const Tensor*> StatePlan::Operands() const {
@@ -133,13 +118,27 @@ absl::StatusOr<Tensor> StateContents::FirstValue(const Carry& carry, const Feeds
   return zeros;
 }
 
+absl::StatusOr<Tensor> StateContents::SwitchValue(const Feeds& feeds) const {
+  const Model::Input& input = model.inputs[shared.switch_input];
+  const auto fed = feeds.find(input.name);
+  Tensor value = fed != feeds.end() ? fed->second : parts[shared.switch_input].whole;
+  if (!value) {
+    const Shape shape(input.shape ? input.shape->size() : 0, 1);
+    return Tensor::FromValues<bool>(shape, {Length() > 0});
+  }
+  if (IsOnDevice(value)) return Invalid("the input '", input.name, "' is in a device's memory");
+  if (value.dtype() == DType::kBool && value.elements() == 1) return value;
+  return Invalid("the input '", input.name, "' must be one bool, but was given ", value.dtype(),
+                 value.shape());
+}
+
 absl::StatusOr<StatePlan> StateContents::Plan(const Feeds& feeds) const {
   StatePlan plan;
   plan.inputs.reserve(parts.size());
   for (const StatePart& part : parts) plan.inputs.push_back(part.tensor());
   Feeds declared = feeds;
   if (shared.switch_input >= 0) {
-    ALIQUOT_ASSIGN_OR_RETURN(const Tensor choice, SwitchValue(*this, feeds));
+    ALIQUOT_ASSIGN_OR_RETURN(const Tensor choice, SwitchValue(feeds));
     declared[model.inputs[shared.switch_input].name] = choice;
     plan.opens = !*choice.data<bool>();
   }

@@ -297,6 +297,11 @@ def test_a_merged_decoder_grows_its_own_keys_and_keeps_the_encoders(tmp_path):
     assert state.length == 4
 
 
+def test_the_command_checks_both_branches_of_a_merged_decoder(tmp_path, build):
+    words = [build / "aliquot", "check", merged_decoder(tmp_path), "--state", "--repeat=3"]
+    assert json.loads(subprocess.check_output([*words, "--json"]))["findings"] == []
+
+
 def test_an_empty_cache_takes_its_free_sizes_from_the_first_rows(tmp_path):
     g = Builder()
     x = g.input("x", ["batch", 1, 6])
