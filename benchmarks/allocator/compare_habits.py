@@ -104,7 +104,8 @@ def arrays_after_objects(scale: float) -> object:
 
 
 def idle_threads(scale: float) -> object:
-    count = int(320 * scale)
+    """A pool of 64, whatever the scale. At 150 KiB each, past a hundred threads go over."""
+    count = 64
     turn, end = threading.Lock(), threading.Barrier(count)
 
     def work(rng: random.Random) -> None:

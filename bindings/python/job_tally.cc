@@ -101,7 +101,8 @@ Object ReadTally(PyObject*) {
 void TallyAllocation(const Allocator& allocator, size_t bytes, bool refused) {
   constexpr size_t kLargeBytes = size_t{64} << 10;
   constexpr uint64_t kBatch = 256;
-  if (refused || bytes > kLargeBytes || ++small_requests < kBatch || small_requests % kBatch == 0) {
+  if (bytes <= kLargeBytes) ++small_requests;
+  if (refused || bytes > kLargeBytes || small_requests < kBatch || small_requests % kBatch == 0) {
     TallyStats(allocator.Stats());
   }
 }
