@@ -211,8 +211,8 @@ absl::Status Job::AllReduce(Tensor& tensor, const Reduction& reduction) {
   if (reduction.merge > MergeOp::kMax) return Invalid("there is no such merge op");
   State& state = *state_;
   const internal::Lock lock(state.mutex);
-  if (const auto& ended = state.ended) {
-    return ended->ok() ? absl::FailedPreconditionError("the job has finished") : *ended;
+  if (state.ended) {
+    return state.ended->ok() ? absl::FailedPreconditionError("the job has finished") : *state.ended;
   }
   if (size() == 1) return absl::OkStatus();
   ALIQUOT_RETURN_IF_ERROR(state.peers->CheckThread());
