@@ -260,3 +260,22 @@ def test_a_rank_with_other_shapes_or_no_input_ends_the_job(second, message, tmp_
         np.save(tmp_path / "x1.npy", np.float32(second))
     done = run_two_ranks(tmp_path, write(tmp_path, reductions(2)), "--input=x=x{rank}.npy")
     assert (done.returncode, message in done.stderr) == (2, True), done.stderr
+
+
+def test_packs_are_joins_and_slices_are_views(tmp_path):
+    def indices(name, value):
+        tensor = f"tensor {{ dtype: DT_INT32 tensor_shape {{ {shape(1)} }} int_val: {value} }}"
+        return node(name, "Const", value=tensor)
+
+    text = placeholder("x", 4, 64) + node("a", "Neg", "x") + node("b", "Abs", "x")
+    text += node("both", "Pack", "a", "b", "x2", N="i: 3") + node("x2", "Square", "x")
+    text += node("bent", "Relu", "both") + indices("one", 1) + indices("three", 3)
+    text += node("tail", "StridedSlice", "bent", "one", "three", "one")
+    text += node("parts", "Unpack", "tail", num="i: 2") + node("y", "Sub", "parts:0", "parts:1")
+    write(tmp_path, text)
+    x = np.linspace(-2, 2, 256, dtype=np.float32).reshape(4, 64)
+    np.save(tmp_path / "x.npy", x)
+    done = run(tmp_path, "g.pbtxt", "--input=x=x.npy", "--json", "--output-dir=.")
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["copied_bytes"] == 0
+    np.testing.assert_array_equal(np.load(tmp_path / "output_0.npy"), np.abs(x) - x * x)
