@@ -1,5 +1,6 @@
 // Einsum, as products of one operand after another, and _Arrange, which puts their axes in order.
 #include <algorithm>
+#include <numeric>
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_replace.h>

@@ -106,7 +106,7 @@ absl::Status LowerBodiesOf(Graph& graph, size_t index, const TypeTable& types,
   }
   for (Graph& body : TakeBodiesWithConstants(graph, node)) {
     for (size_t i = 0; i < body.inputs.size(); ++i) {
-      body.inputs[i].dtype = types.OfBodyInput(node, body, i).value_or(DType{});
+      body.inputs[i].dtype = types.OfBodyInput(node, body, i).value_or(kUnknownType);
     }
     for (Value& value : body.values) {
       value.type.reset();

@@ -43,7 +43,7 @@ TypeTable::TypeTable(const Graph& graph, const TypeTable* outer, const Node& own
     const GraphInput& input = graph.inputs[i];
     if (outer != nullptr) {
       Set(input.value, outer->OfBodyInput(owner, graph, i));
-    } else if (SizeOf(input.dtype) > 0) {
+    } else if (input.dtype != kUnknownType) {
       Set(input.value, input.dtype);
     }
   }

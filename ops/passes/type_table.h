@@ -11,6 +11,9 @@ namespace aliquot::ops {
 
 using MaybeType = std::optional<DType>;
 
+// For an input of a body whose type only a user's kernel can tell.
+inline constexpr auto kUnknownType = static_cast<DType>(0);
+
 // Whether `op`, without ONNX Runtime's domain, is one of the words, each of which has a space on
 // both sides.
 bool IsAmong(std::string_view op, std::string_view words);
@@ -19,8 +22,8 @@ bool IsAmong(std::string_view op, std::string_view words);
 // ops may give any type, and may want 16-bit floats as they are.
 bool IsStandard(const Node& node);
 
-// As far as the inputs and the rules of standard ops tell them. An input whose `dtype` is no type
-// has none here. The graph need not be valid, but its nesting must be within the limit.
+// As far as the inputs and the rules of standard ops tell them. The graph need not be valid, but
+// its nesting must be within the limit.
 class TypeTable {
  public:
   explicit TypeTable(const Graph& graph) : TypeTable(graph, nullptr, {}) {}

@@ -1,4 +1,5 @@
 // What speech models need beyond layers: STFT, and _Random, of which ONNX's Random ops are made.
+#include <cmath>
 #include <complex>
 #include <random>
 #include <unsupported/Eigen/FFT>

@@ -1,5 +1,6 @@
 // NonMaxSuppression.
 #include <algorithm>
+#include <cmath>
 
 #include "ops/support/support.h"
 
