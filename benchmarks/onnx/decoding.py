@@ -87,7 +87,7 @@ class Generation:
             outputs = dict(zip(names, self.model.run(None, feeds), strict=True))
         else:
             outputs = self.model.run(feeds, state=self.state)
-            self.stats.append(outputs.stats)  # type: ignore[attr-defined]
+            self.stats.append(outputs.stats)
         for name, value in outputs.items():
             if name.startswith("present") and value.size > 0:
                 self.held[name.replace("present", "past_key_values")] = value
