@@ -133,8 +133,8 @@ absl::StatusOr<std::shared_ptr<const Outcome>> PerformInChild(const Scene& scene
   void* const pages =
       mmap(nullptr, sizeof(Outcome), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   if (pages == MAP_FAILED) throw std::bad_alloc();
-  const std::shared_ptr<Outcome> outcome(static_cast<Outcome*>(pages),
-                                         [](Outcome* start) { munmap(start, sizeof(Outcome)); });
+  std::shared_ptr<Outcome> outcome(static_cast<Outcome*>(pages),
+                                   [](Outcome* start) { munmap(start, sizeof(Outcome)); });
   std::cout.flush();
   const pid_t child = fork();
   if (child == 0) _exit(Perform(scene, shares, *outcome));
