@@ -43,7 +43,7 @@ def branch(b, x):
 
 def loop(b, x):
     need(x.dtype == F32 and x.rank and x.size)
-    trips = b.between(0, 3)
+    trips = b.between(int(b.dynamic), 3)  # ONNX Runtime takes any shape for a body that never runs.
     stacks = trips > 0 and x.rank < 5 and b.chance(0.3)
     turn, going, carried = (
         Value(b.name("t"), I64, ()),
