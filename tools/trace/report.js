@@ -128,6 +128,17 @@ const points = [...data.points.map(point), point([...data.end, 0, 0])];
 const pointAt = (tick) => (tick === peak.tick ? peak : points[locate(points, tick, (p) => p.tick)]);
 const isExact = points.length > summary.events + 1;
 
+// A point may stand for several ticks. If no block was merged, the fullest of them can be found.
+function findFullestTicks() {
+  const changes = blocks.flatMap((b) => [[b.since, b.bytes], [b.until, -b.bytes]]).sort((a, b) => a[0] - b[0] || a[1] - b[1]);
+  let live = 0;
+  for (const [tick, bytes] of changes) {
+    const covering = points[locate(points, tick, (p) => p.tick)];
+    if ((live += bytes) === covering.live) covering.fullest ??= tick;
+  }
+}
+if (!isExact && !cells.length) findFullestTicks();
+
 function interpolate(value, from, to) {
   const index = Math.min(locate(points, value, (p) => p[from]), points.length - 2);
   const [a, b] = [points[index], points[index + 1]];
@@ -139,7 +150,7 @@ const timeOf = (tick) => interpolate(tick, "tick", "time");
 const COLOURINGS = Object.fromEntries(Object.entries({
   role: (block) => block.role,
   module: (block) => folded(block.module),
-  line: (block) => block.line,
+  line: (block) => block.line || (summary.device && block.node),  // A GPU's backward pass has no stack.
   op: (block) => block.op,
   node: (block) => block.node,
   stream: (block) => block.stream,
@@ -328,7 +339,7 @@ function timelineColumns(plot) {
     for (let i = locate(points, first, (p) => p.tick); i < points.length && points[i].tick <= last; ++i) {
       if (points[i].live > best.live) best = points[i];
     }
-    columns.push(first <= peak.tick && peak.tick <= last ? peak : best);
+    columns.push(first <= peak.tick && peak.tick <= last ? peak : { ...best, tick: best.fullest ?? best.tick });
   }
   return columns;
 }
@@ -345,23 +356,24 @@ function drawTimeline() {
   drawByteAxis(pen, plot, [0, most], py);
 
   const ticks = [-Infinity, ...columns.map((column) => column.tick)];
-  const changes = colours().map(() => new Float64Array(ticks.length));
+  // A snapshot's blocks that have no owner are mostly older than its history, so they lie lowest.
+  const [rest, lowest, fills] = [PALETTE.length, PALETTE.length + 1, colours()];
+  const changes = Array.from({ length: lowest + 1 }, () => new Float64Array(ticks.length));
   for (const block of blocks) {
     if (!block.matches) continue;
-    changes[block.colour][locate(ticks, block.since - 1)] += block.bytes;
-    changes[block.colour][locate(ticks, block.until - 1)] -= block.bytes;
+    const layer = summary.device && block.colour === rest && !block.owner ? lowest : block.colour;
+    changes[layer][locate(ticks, block.since - 1)] += block.bytes;
+    changes[layer][locate(ticks, block.until - 1)] -= block.bytes;
   }
   const fillColumns = (from, to) => columns.forEach((_, i) => (
     pen.fillRect(plot.left + i, py(to[i]), 1, py(from[i]) - py(to[i]))));
   let floor = columns.map(() => 0);
   Object.assign(pen, { fillStyle: theme("other"), globalAlpha: state.query ? 0.3 : 0.7 });
   fillColumns(floor, columns.map((column) => column.live));
-  // What has no family lies lowest in a snapshot, where it is what the history did not see made.
-  const layers = state.families.map((family) => family.colour);
-  for (const layer of summary.device ? [PALETTE.length, ...layers] : [...layers, PALETTE.length]) {
+  for (const layer of [lowest, ...state.families.map((family) => family.colour), rest]) {
     let bytes = 0;
     const ceiling = floor.map((below, i) => Math.min(below + (bytes += changes[layer][i]), columns[i].live));
-    Object.assign(pen, { fillStyle: colours()[layer], globalAlpha: 1 });
+    Object.assign(pen, { fillStyle: fills[layer] ?? fills[rest], globalAlpha: 1 });
     fillColumns(floor, ceiling);
     floor = ceiling;
   }
@@ -569,7 +581,7 @@ function hover(event, item) {
 
 const liveBlocks = () => blocks.filter((b) => b.matches && b.since <= state.moment && state.moment < b.until);
 const notesOf = (kind) => notes.filter((note) => note.matches && note.kind === kind);
-const UNNAMED = summary.device ? "(no stack)" : "(no node or stack)";
+const UNNAMED = summary.device ? "(no stack, or from before the history)" : "(no node or stack)";
 
 // One row for the items that have the same key. It stands for the largest.
 const merged = (items, key) => [...groupBy(items, key).values()].map((members) => {
@@ -609,6 +621,9 @@ function swatch(colour) {
   made.style.background = PALETTE[colour] ?? "var(--other)";
   return made;
 }
+
+// A long path wraps at its dots.
+const breakable = (text) => text.split(/(?<=\.)/).flatMap((part) => [part, element("wbr")]);
 
 function headerCell(column, index) {
   const cell = element("th", { className: column.show ? "number" : "", tabIndex: 0 }, column.title);
@@ -661,7 +676,7 @@ function fillTable() {
     onpointerleave: (event) => hover(event, null),
     onclick: () => zoomTo(row),
   }, ...columns.map((column) => element("td", { className: column.show ? "number" : "" },
-    column.swatch ? swatch(row.colour) : "", (column.show ?? String)(column.value(row)))))));
+    column.swatch ? swatch(row.colour) : "", ...(column.show ? [column.show(column.value(row))] : breakable(column.value(row))))))));
 }
 
 // ---- The pointer
@@ -775,6 +790,18 @@ function fillProcesses() {
   onhashchange = () => location.reload();
 }
 
+function fillResident() {
+  const process = summary.process_at_peak;
+  byId("resident").hidden = !process;
+  if (!process) return;
+  const parts = Object.entries({
+    live: "live", idle: "idle", mapped: "mapped weights", foreign: "in other allocators", shared: "shared", rest: "code and the rest",
+  }).filter(([key]) => process[`${key}_bytes`]).map(([key, meaning]) => `${formatBytes(process[`${key}_bytes`])} ${meaning}`);
+  const untouched = process.untouched_bytes ? ` \u2212 ${formatBytes(process.untouched_bytes)} untouched` : "";
+  byId("resident").append(element("b", {}, `${formatBytes(process.resident_bytes)} resident at the peak`),
+    element("span", { className: "faint" }, ` = ${parts.join(" + ")}${untouched}`));
+}
+
 function fillAdvice() {
   byId("advice").hidden = !summary.savings.length;
   byId("advice").append(...summary.savings.map(({ bytes, line: where, finding, change }) => element("p", {
@@ -799,6 +826,7 @@ function fillChoices() {
 
 fillHeader();
 fillProcesses();
+fillResident();
 fillAdvice();
 listen(byId("timeline"));
 listen(byId("map"));

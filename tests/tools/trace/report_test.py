@@ -85,6 +85,7 @@ def test_search_looks_through_stacks_and_dims_the_rest(page, show):
 def test_a_training_run_is_coloured_by_role_or_module_with_like_rows_merged(page, show):
     show(TRAINING)
     assert "parameter 36.53 KiB" in text(page, "legend")
+    assert "36.53 KiB mapped weights" in text(page, "resident")
     assert "pins a base" in text(page, "advice")
     assert column(page, 0)[0] == "512.00 KiB"
     assert column(page, 3)[0] == "2"
