@@ -51,6 +51,8 @@ class _TorchWatcher:
         self._models: dict[int, tuple[str, float]] = {}
         # For each of those, the names of its parameters by their ids.
         self._names: dict[int, dict[int, str]] = {}
+        # For each optimizer, where its tensors were after its last step.
+        self._addresses: dict[int, list[int]] = {}
 
     def enter(self, module: Any, _inputs: object) -> None:
         if self._is_compiling():
@@ -76,14 +78,15 @@ class _TorchWatcher:
     def after_step(self, optimizer: Any, *_: object) -> None:
         if self._is_compiling():
             return
-        named = []
-        for parameter, name in self._optimized(optimizer):
-            named.append((parameter, _PARAMETER, name, ""))
-            state = optimizer.state.get(parameter)
-            for key, value in state.items() if isinstance(state, dict) else ():
-                values = value if isinstance(value, list) else [value]
-                named += [(tensor, _OPTIMIZER, name, f".{key}") for tensor in values]
-        self._tell(self._follow(optimizer), named)
+        key, addresses = self._follow(optimizer), self._addresses_in(optimizer)
+        # From the second step on, the parameters and state are mostly those of the last.
+        if (
+            not addresses
+            or addresses != self._addresses.get(key)
+            or not _core.trace_knows(addresses)
+        ):
+            self._addresses[key] = addresses
+            self._tell(key, self._held_by(optimizer))
         _core.trace_optimizer(id(optimizer), False)
 
     def close(self) -> None:
@@ -123,6 +126,24 @@ class _TorchWatcher:
             for parameter in group["params"]:
                 yield parameter, names.get(id(parameter), "")
 
+    def _held_by(self, optimizer: Any) -> Iterator[tuple[Any, int, str, str]]:
+        for parameter, name in self._optimized(optimizer):
+            yield parameter, _PARAMETER, name, ""
+            state = optimizer.state.get(parameter)
+            for key, value in state.items() if isinstance(state, dict) else ():
+                for tensor in value if isinstance(value, list) else [value]:
+                    yield tensor, _OPTIMIZER, name, f".{key}"
+
+    def _addresses_in(self, optimizer: Any) -> list[int]:
+        """Those of its parameters and state, or none if that is more than a tensor for each key."""
+        tensors = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        try:
+            tensors += [value for state in optimizer.state.values() for value in state.values()]
+            with self._unobserved():
+                return [t.data_ptr() for t in tensors if type(t) not in (int, float)]
+        except (AttributeError, RuntimeError):
+            return []
+
     def _tell(self, owner: int, named: Iterable[tuple[Any, int, str, str]]) -> None:
         """`named` has each tensor with its role, its parameter's name, and what to add to that."""
         if self._is_jit_tracing():
@@ -146,11 +167,11 @@ class _TorchWatcher:
         key = id(thing) + gradients
         if key not in self._finalizers:
             self._finalizers[key] = weakref.finalize(thing, self._forget, key)
-            self._finalizers[key].atexit = False
+            self._finalizers[key].atexit = False  # type: ignore[misc]
         return key
 
     def _forget(self, key: int) -> None:
-        for table in (self._finalizers, self._paths, self._models, self._names):
+        for table in (self._finalizers, self._paths, self._models, self._names, self._addresses):
             table.pop(key, None)
         _core.trace_tensors(key, [])
 

@@ -36,26 +36,26 @@ class Activity::Causes {
 
   void Set(NodeNumber node, const Cause& cause) {
     const internal::Lock lock(mutex_);
-    if (recent_.size() == kMaxNodes) older_ = std::exchange(recent_, {});
-    recent_[{node.thread, node.number}] = cause;
+    SlotOf(node) = {node, cause};
   }
 
   Cause Find(NodeNumber node) {
     const internal::Lock lock(mutex_);
-    for (const Table* table : {&recent_, &older_}) {
-      const auto found = table->find({node.thread, node.number});
-      if (found != table->end()) return found->second;
-    }
-    return {};
+    const auto& [owner, cause] = SlotOf(node);
+    return owner.thread == node.thread && owner.number == node.number ? cause : Cause();
   }
 
  private:
-  static constexpr size_t kMaxNodes = 50'000;
-  using Table = absl::flat_hash_map<std::pair<uint64_t, int64_t>, Cause>;
+  using Slot = std::pair<NodeNumber, Cause>;
+
+  // A thread numbers its nodes in turn, so they follow one another round the ring.
+  Slot& SlotOf(NodeNumber node) ALIQUOT_REQUIRES(mutex_) {
+    constexpr uint64_t kThreadStride = 40'503;
+    return ring_[(node.thread * kThreadStride + node.number) % ring_.size()];
+  }
 
   internal::ForkSafeMutex mutex_;
-  Table recent_ ALIQUOT_GUARDED_BY(mutex_);
-  Table older_ ALIQUOT_GUARDED_BY(mutex_);
+  std::array<Slot, size_t{1} << 16> ring_ ALIQUOT_GUARDED_BY(mutex_) = {};
 };
 
 Activity& Activity::OfThisThread() {

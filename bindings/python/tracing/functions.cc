@@ -80,16 +80,27 @@ Object TraceTensors(PyObject* args) {
   return None();
 }
 
+Object TraceKnows(PyObject* args) {
+  PyObject* addresses = nullptr;
+  Parse(args, "O", &addresses);
+  const auto to_address = [](PyObject* item) { return reinterpret_cast<const void*>(ToInt(item)); };
+  return Own(PyBool_FromLong(LatestTracer().AreNamed(ToVector(addresses, to_address)) ? 1 : 0));
+}
+
 Object TraceUnbuffered(PyObject*) {
   LatestTracer().WriteThrough();
   return None();
 }
 
-PyMethodDef tracing_functions[] = {
-    Entry<ObserverTableAddress>("observer_table"), Entry<TraceArrays>("trace_arrays"),
-    Entry<TraceEnterModule>("trace_enter_module"), Entry<TraceLeaveModule>("trace_leave_module"),
-    Entry<TraceOptimizer>("trace_optimizer"),      Entry<TraceTensors>("trace_tensors"),
-    Entry<TraceUnbuffered>("trace_unbuffered"),    {}};
+PyMethodDef tracing_functions[] = {Entry<ObserverTableAddress>("observer_table"),
+                                   Entry<TraceArrays>("trace_arrays"),
+                                   Entry<TraceEnterModule>("trace_enter_module"),
+                                   Entry<TraceLeaveModule>("trace_leave_module"),
+                                   Entry<TraceOptimizer>("trace_optimizer"),
+                                   Entry<TraceTensors>("trace_tensors"),
+                                   Entry<TraceKnows>("trace_knows"),
+                                   Entry<TraceUnbuffered>("trace_unbuffered"),
+                                   {}};
 
 }  // namespace
 

@@ -94,6 +94,16 @@ Tracer::Naming Tracer::NoteName(const NamedTensor& tensor) {
   return block->second.insert(tensor.address).second ? Naming::kNew : Naming::kKnown;
 }
 
+bool Tracer::AreNamed(std::span<const void* const> addresses) {
+  const internal::Lock lock(mutex_);
+  size_t named = 0;
+  for (const void* address : addresses) {
+    const auto block = blocks_.find(address);
+    named += block != blocks_.end() ? block->second.count(address) : outside_.count(address);
+  }
+  return named == addresses.size();
+}
+
 void Tracer::Name(uintptr_t owner, std::span<const NamedTensor> tensors) {
   std::vector<const void*> held;
   std::vector<trace::Entry> entries;

@@ -59,6 +59,9 @@ class Tracer final : public Allocator {
   // owner lists them. Needs the GIL.
   void Name(uintptr_t owner, std::span<const NamedTensor> tensors);
 
+  // Whether each of these starts a block, or lies outside, and has been named. Needs the GIL.
+  bool AreNamed(std::span<const void* const> addresses);
+
  private:
   struct OutsideBlock {
     size_t bytes = 0;
