@@ -12,10 +12,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import aliquot
 import numpy as np
 import onnxruntime
-
-import aliquot
 
 SIZES = [(1, 128), (3, 17), (8, 64), (1, 1), (2, 256), (1, 128)]  # The batch, and any other.
 TOLERANCE = 2e-4

@@ -2,9 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
 import aliquot
+import pytest
 
 np = pytest.importorskip("numpy")
 parser = pytest.importorskip("onnx.parser")
