@@ -220,7 +220,8 @@ class OneDnnPrimitive final : public GeneratedPrimitive {
   void Execute(const std::array<const float*, kOperands>& addresses, std::byte* scratch) const {
     thread_local dnnl::stream stream(Engine());
     std::array<dnnl::memory, kOperands> given, used;
-    absl::InlinedVector<dnnl_exec_arg_t, kOperands + 1> arguments;
+    std::array<dnnl_exec_arg_t, kOperands + 1> arguments{};
+    int count = 0;
     for (const Operand operand : {kSource, kWeights, kBias, kDestination}) {
       if (addresses[operand] == nullptr) continue;
       used[operand] =
@@ -230,16 +231,15 @@ class OneDnnPrimitive final : public GeneratedPrimitive {
                                                                    scratch + *staged_at_[operand]));
         if (stage_[operand]) stage_[operand].execute(stream, given[operand], used[operand]);
       }
-      arguments.push_back({kArguments[operand], used[operand].get()});
+      arguments[count++] = {kArguments[operand], used[operand].get()};
     }
     dnnl::memory scratchpad;
     if (scratch != nullptr && !scratchpad_.is_zero()) {
       scratchpad = dnnl::memory(scratchpad_, Engine(), scratch);
-      arguments.push_back({DNNL_ARG_SCRATCHPAD, scratchpad.get()});
+      arguments[count++] = {DNNL_ARG_SCRATCHPAD, scratchpad.get()};
     }
     dnnl::error::wrap_c_api(
-        dnnl_primitive_execute(primitive_.get(), stream.get(), static_cast<int>(arguments.size()),
-                               arguments.data()),
+        dnnl_primitive_execute(primitive_.get(), stream.get(), count, arguments.data()),
         "oneDNN could not run a primitive");
     if (unstage_) unstage_.execute(stream, used[kDestination], given[kDestination]);
   }
