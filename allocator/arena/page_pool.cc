@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "allocator/guard/poison.h"
+
 namespace aliquot::internal {
 namespace {
 
@@ -113,6 +115,8 @@ bool PagePool::Hold(uintptr_t address, AddressRange block, Residency residency) 
       page.huge = true;
       dirty = false;
     }
+    Poison(PageRange(address).data(),
+           kHugePageBytes);  // Valgrind takes a new mapping to be in use.
     full |= huge_pages_;
     if (full) page.held = UnitsOf(address, PageRange(address));
   }
