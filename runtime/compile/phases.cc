@@ -92,7 +92,7 @@ std::string NamesOfLoadPasses() {
 
 std::vector<Pass> AllPasses() {
   PassRegistry& registry = ThePassRegistry();
-  const std::lock_guard lock(registry.mutex);
+  const Lock lock(registry.mutex);
   std::vector<Pass> passes = registry.passes;
   std::ranges::stable_sort(passes, {}, &Pass::phase);
   return passes;
