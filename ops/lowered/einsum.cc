@@ -8,6 +8,7 @@
 
 #include "ops/lowered/functions.h"
 #include "ops/support/strided.h"
+#include "ops/tensor/rearrange.h"
 
 namespace aliquot::ops {
 namespace {
@@ -44,18 +45,7 @@ absl::StatusOr<Kernel> PrepareArrange(PrepareContext& node) {
       strides.back() += dense[axis];
     }
   }
-  node.SetOutput(0, x.dtype, shape);
-  if (x.bytes() == 0) return Kernel();
-  const StridedCopy copy(x.dtype, shape, strides);
-  if (copy.is_contiguous() && shape.elements() == x.shape.elements()) {
-    node.SetView(0, 0);
-    return Kernel();
-  }
-  return Kernel([copy](KernelContext& context) -> absl::Status {
-    ALIQUOT_ASSIGN_OR_RETURN(Tensor * y, context.AllocateOutput(0));
-    copy(context.input(0).raw(), y->raw());
-    return absl::OkStatus();
-  });
+  return PrepareCopy(node, shape, shape, strides);
 }
 
 struct Term {

@@ -1,4 +1,6 @@
 // Ops that repeat, reorder or blank out elements: Expand, Tile, DepthToSpace, SpaceToDepth, Trilu.
+#include "ops/tensor/rearrange.h"
+
 #include <algorithm>
 #include <cstring>
 
@@ -9,9 +11,7 @@
 #include "ops/tensor/arguments.h"
 
 namespace aliquot::ops {
-namespace {
 
-// The output, of the given shape, is what `strides` read from the input over the axes `walk`.
 absl::StatusOr<Kernel> PrepareCopy(PrepareContext& node, Shape shape, const Shape& walk,
                                    const Strides& strides) {
   const DType dtype = node.input(0).dtype;
@@ -29,6 +29,8 @@ absl::StatusOr<Kernel> PrepareCopy(PrepareContext& node, Shape shape, const Shap
     return absl::OkStatus();
   });
 }
+
+namespace {
 
 absl::StatusOr<int64_t> Times(int64_t size, int64_t factor) {
   int64_t product = 0;
