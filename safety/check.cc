@@ -76,7 +76,7 @@ absl::StatusOr<CheckReport> CheckSharing(const Model& model, const Feeds& feeds)
     internal::AddUp(std::move(stage), all);
     return all.findings.empty() ? absl::OkStatus() : absl::CancelledError();
   };
-  const absl::Status status = state.VisitPrograms(feeds, check_stage);
+  absl::Status status = state.VisitPrograms(feeds, check_stage);
   if (all.findings.empty() && !status.ok()) return status;
   return all;
 }

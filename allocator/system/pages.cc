@@ -10,6 +10,7 @@
 #include <array>
 #include <charconv>
 #include <cstring>
+#include <tuple>
 
 #include "aliquot/allocator/allocator.h"
 
@@ -47,6 +48,11 @@ bool SaysResident(const void* address) {
   return mincore(reinterpret_cast<void*>(page), 1, &state) != 0 || (state & 1) != 0;
 }
 
+// Where that fails, as at the limit on mappings, the old pages stay.
+void MapAnew(void* pages, size_t bytes, int protection) {
+  std::ignore = mmap(pages, bytes, protection, kPrivate | MAP_FIXED, -1, 0);
+}
+
 }  // namespace
 
 size_t SystemPageBytes() {
@@ -66,7 +72,7 @@ bool CommitPages(void* pages, size_t bytes) { return mprotect(pages, bytes, kRea
 
 void DecommitPages(void* pages, size_t bytes) {
   // mprotect would leave the charge.
-  static_cast<void>(mmap(pages, bytes, PROT_NONE, kPrivate | MAP_FIXED, -1, 0));
+  MapAnew(pages, bytes, PROT_NONE);
   AdviseHugePages(pages, bytes, false);
 }
 
@@ -88,13 +94,13 @@ void AdviseHugePages(void* pages, size_t bytes, bool wanted) {
 void PurgePages(void* pages, size_t bytes) {
   // It fails for pages that someone has locked.
   if (madvise(pages, bytes, MADV_DONTNEED) == 0) return;
-  static_cast<void>(mmap(pages, bytes, kReadWrite, kPrivate | MAP_FIXED, -1, 0));
+  MapAnew(pages, bytes, kReadWrite);
 }
 
 void RenewAsHugePages(void* pages, size_t bytes) {
   PurgePages(pages, bytes);
   // Before Linux 6.14 a purge leaves a table of small pages in the huge page's way.
-  static_cast<void>(mmap(pages, bytes, kReadWrite, kPrivate | MAP_FIXED, -1, 0));
+  MapAnew(pages, bytes, kReadWrite);
   AdviseHugePages(pages, bytes);
 }
 

@@ -95,7 +95,7 @@ class ImageReader {
   template <typename T>
   void Field(T& field) {
     if constexpr (IsPlainField<T>) {
-      std::memcpy(&field, Take(sizeof field).data(), sizeof field);
+      Take(sizeof field).copy(reinterpret_cast<char*>(&field), sizeof field);
     } else if constexpr (std::is_aggregate_v<T>) {
       VisitMembers(field, *this);
     } else {
@@ -141,7 +141,7 @@ class ImageReader {
 
   template <typename T>
   T Next() {
-    T field{};
+    T field{};  // NOLINT(bugprone-invalid-enum-default-initialization): it is overwritten.
     Field(field);
     return field;
   }

@@ -44,7 +44,7 @@ class Unzipper {
   }
 
   absl::StatusOr<std::string> ReadAll() {
-    const absl::Status too_large =
+    absl::Status too_large =
         Invalid(path_, ": PyTorch's recordings are read up to ",
                 internal::FormatBytes(kMaxImportBytes), ", unzipped; record fewer steps");
     if (file_bytes_ > kMaxImportBytes) return too_large;

@@ -54,7 +54,7 @@ void PrintHeading(std::ostream& out, const Json& json) {
     out << "The trace is truncated: it was cut off before it was closed, and is read up to its "
            "last whole record.\n";
   }
-  if (json["remark"] != "") out << Shown(json["remark"]) << '\n';
+  if (const std::string remark = Shown(json["remark"]); !remark.empty()) out << remark << '\n';
 }
 
 using Term = std::pair<const char*, const char*>;  // A key, and its meaning.
@@ -141,9 +141,9 @@ void PrintPeak(std::ostream& out, const Json& json) {
   uint64_t rest = peak;
   for (const Json& row : json["live_at_peak"]) {
     const std::string type = Shown(row["largest_type"]);
-    const std::string op = row["op"] == "" ? Shown(row["largest_op"]) : "";
+    const std::string op = Shown(row["op"]).empty() ? Shown(row["largest_op"]) : "";
     const std::string what =
-        op.empty() || op == row["name"] ? type : op + (type.empty() ? "" : ' ' + type);
+        op.empty() || op == Shown(row["name"]) ? type : Text(op, type.empty() ? "" : " ", type);
     PrintRow(out, columns(row["bytes"], Count(row["blocks"], "block")), row,
              what.empty() ? "" : "  " + what);
     rest -= row["bytes"].get<uint64_t>();
@@ -192,7 +192,8 @@ void PrintSavings(std::ostream& out, const Json& json) {
   size_t changes = 0;
   for (const Json& saving : json["savings"]) {
     out << absl::StrFormat("%15s  ", Bytes(saving["bytes"]));
-    if (saving["line"] != "") out << Shown(saving["line"]) << '\n' << indent;
+    if (const std::string line = Shown(saving["line"]); !line.empty())
+      out << line << '\n' << indent;
     out << Shown(saving["finding"]) << '\n' << indent << Shown(saving["change"]) << '\n';
     changes += saving["kind"] != "large_batch" && saving["kind"] != "fragmentation" ? 1 : 0;
   }

@@ -71,10 +71,11 @@ class BandSearch {
           std::max(Live(end - 1), Live(end - 2)) < kLeastPeakShare * peak)
         continue;
       ++ends;
-      const auto rows = static_cast<double>(rules_[end - 1]->output()[BandContext::kRowAxis]);
-      for (double band = 1; 2 * band <= rows; band = std::ceil(band * 1.4)) {
+      const int64_t rows = rules_[end - 1]->output()[BandContext::kRowAxis];
+      for (int64_t band = 1; 2 * band <= rows; band = (7 * band + 4) / 5) {
+        const double share = static_cast<double>(band) / static_cast<double>(rows);
         for (const bool keeps : {false, true})
-          AddOptions(end, band / rows, keeps, overhead * total_cycles_);
+          AddOptions(end, share, keeps, overhead * total_cycles_);
       }
     }
     std::vector<Banding> best;
