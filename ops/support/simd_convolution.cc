@@ -104,7 +104,8 @@ HWY_INLINE uintptr_t NextToFetch(const ConvolutionPatch& patch, UpcomingWeights&
 
 // NaN stays NaN. On x86, the maximum and the minimum give their second operand if either is NaN.
 HWY_INLINE Vector Clip(Vector value, Vector least, Vector most) {
-  if constexpr (HWY_ARCH_X86 && kLanes > 1) return hn::Min(most, hn::Max(least, value));
+  if constexpr (HWY_ARCH_X86 && HWY_TARGET <= HWY_SSSE3)
+    return hn::Min(most, hn::Max(least, value));
   value = hn::IfThenElse(hn::Lt(value, least), least, value);
   return hn::IfThenElse(hn::Gt(value, most), most, value);
 }
