@@ -119,7 +119,7 @@ class Model {
   // Runs one step. The feeds are only read. The first step with new shapes also plans for them.
   absl::StatusOr<StepResult> Run(const Feeds& feeds, const RunOptions& options = {}) const;
 
-  // Gives back the arenas that no step is using, and says how many bytes they had.
+  // Gives back the arenas, plans and code that no step is using. Returns the bytes of the arenas.
   size_t Trim() const;
 
  private:
