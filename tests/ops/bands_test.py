@@ -102,3 +102,9 @@ def test_a_large_batch_is_a_loop_on_either_side_of_what_mixes_samples(tmp_path):
     assert report["copied_bytes"] == 0
     assert report["arena_bytes"] < 67 * 64 * 24 * 24 * 4 / 2  # No wide tensor is whole.
     assert net.command("check").returncode == 0
+
+
+def test_a_batch_may_end_in_a_slice_of_a_list(tmp_path):
+    net = Net(tmp_path, (3, 33, 17))
+    x = net.ReduceSum(net.MatMul("x", net.weights(17, 130)), [1, 2], keepdims=0)
+    net.check(net.Slice(net.Relu(x), [0], [3], [-1]))

@@ -54,7 +54,8 @@ bool CopiesForBatch(const Graph& graph, const Node& node) {
   if (views != Views::kJoins && views != Views::kSlices) return false;
   const ValueId part = views == Views::kJoins ? node.inputs[0] : node.outputs[0];
   const ValueId whole = views == Views::kJoins ? node.outputs[0] : node.inputs[0];
-  return graph.values[part].type->shape[1] != graph.values[whole].type->shape[1];
+  const Shape& shape = graph.values[part].type->shape;
+  return shape.rank() > 1 && shape[1] != graph.values[whole].type->shape[1];
 }
 
 // A graph, and what it needs.
