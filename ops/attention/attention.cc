@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "ops/attention/problem.h"
+#include "ops/quantized/codes.h"
 #include "ops/support/cuts.h"
 #include "ops/support/simd.h"
 #include "ops/support/strided.h"
@@ -15,23 +16,27 @@ bool KeepsWidthLast(const Ints& order) {
   return std::ranges::is_permutation(order, std::array{0, 1, 2, 3}) && order[3] == 3;
 }
 
-Strided ByHeads(int input, const Shape& shape, int64_t heads) {
+Strided ByHeads(int input, const Shape& shape, int64_t heads, DType dtype = DType::kFloat32) {
   const int64_t width = shape[2] / heads;
-  return {input, {shape[0], heads, shape[1], width}, {shape[1] * shape[2], width, shape[2], 1}};
+  return {
+      input, {shape[0], heads, shape[1], width}, {shape[1] * shape[2], width, shape[2], 1}, dtype};
 }
 
 absl::StatusOr<Strided> ReadOperand(const PrepareContext& node, Input input) {
   if (!node.has_input(input)) return Strided();
   const auto& [dtype, shape, layout] = node.input(input);
-  if (dtype != DType::kFloat32) return UnsupportedType(dtype);
+  if (dtype != DType::kFloat32 && (input == kQueries || !IsHalf(dtype))) {
+    return UnsupportedType(dtype);
+  }
   const int64_t heads = node.attribute<int64_t>(input == kQueries ? "heads" : "kv_heads");
-  if (shape.rank() == 3 && heads > 0 && shape[2] % heads == 0) return ByHeads(input, shape, heads);
+  if (shape.rank() == 3 && heads > 0 && shape[2] % heads == 0)
+    return ByHeads(input, shape, heads, dtype);
   const Ints& order = node.attribute<Ints>(kOrderOf[input]);
   if (shape.rank() != 4 || !KeepsWidthLast(order)) {
     return Invalid("the shape ", shape, " does not divide into ", heads > 0 ? Text(heads, " ") : "",
                    "heads");
   }
-  Strided operand{input};
+  Strided operand{.input = input, .dtype = dtype};
   for (int axis = 0; axis < 4; ++axis) {
     operand.sizes[axis] = shape[order[axis]];
     operand.strides[axis] = shape.elements(static_cast<int>(order[axis]) + 1, 4);
@@ -143,6 +148,7 @@ absl::StatusOr<Kernel> PrepareAttention(PrepareContext& node) {
 
 absl::StatusOr<Kernel> PrepareScores(PrepareContext& node) {
   ALIQUOT_ASSIGN_OR_RETURN(Problem p, ReadProblem(node));
+  if (p.has_halves()) return Unsupported("the scores need keys and values of float32");
   const int64_t stage = node.attribute<int64_t>("stage");
   if (stage < kProducts || stage > kWeights) return Invalid("there is no output mode ", stage);
   if (p.softcap > 0 && (stage == kMasked || stage == kCapped) &&

@@ -2,8 +2,8 @@
 //
 // An operand is [batch, heads, positions, width] with its first three axes in any order, or
 // [batch, positions, heads * width]. Keys and values may have fewer heads than the queries, and may
-// come in two parts, the past and the new. The mask is a list of conditions, so that one that
-// follows from positions is never written out.
+// come in two parts, the past and the new, and in floats of 16 bits. The mask is a list of
+// conditions, so that one that follows from positions is never written out.
 #pragma once
 
 #include <array>
@@ -38,5 +38,8 @@ enum Test : uint8_t { kTrue, kFalse, kLess, kLessOrEqual, kEqual };
 inline constexpr std::array<const char*, kConditions> kOrderOf = {
     "query_order", "key_order", "value_order", nullptr, "past_key_order", "past_value_order"};
 inline constexpr char kOutputOrder[] = "output_order";  // The one that is applied to the result.
+
+// On a node that is still to be lowered: its past and present have this type, and the rest float32.
+inline constexpr char kCacheType[] = "_cache_type";
 
 }  // namespace aliquot::ops::attention

@@ -8,7 +8,8 @@ namespace {
 
 class AttentionLowering {
  public:
-  explicit AttentionLowering(Rewriter& at) : at_(at) {}
+  explicit AttentionLowering(Rewriter& at)
+      : at_(at), cache_type_(at.Take<int64_t>(kCacheType, 0)) {}
 
   void Standard() {
     enum : uint8_t { kMaskInput = 3, kPastKey, kPastValue, kValidKeys };
@@ -26,7 +27,7 @@ class AttentionLowering {
     for (const int i : {0, 1}) {
       ValueId& operand = inputs_[kKeys + i] = at_.input(kKeys + i);
       if (!has_past && Output(1 + i) == kNoValue) continue;
-      operand = at_.Add("_SplitHeads", {operand}, {{"heads", kv_heads}});
+      operand = AsCached(operand, kv_heads);
       if (has_past) operand = at_.Add("Concat", {at_.input(kPastKey + i), operand}, {{"axis", 2}});
       operand = AsOutput(operand, 1 + i);
     }
@@ -90,7 +91,7 @@ class AttentionLowering {
     }
     inputs_[kQueries] = operands[0];
     for (const int i : {0, 1}) {
-      const ValueId fresh = at_.Add("_SplitHeads", {operands[1 + i]}, {{"heads", kv_heads}});
+      const ValueId fresh = AsCached(operands[1 + i], kv_heads);
       const ValueId past = at_.input(kPastKey + i);
       inputs_[kKeys + i] = AsOutput(
           past == kNoValue ? fresh
@@ -115,6 +116,11 @@ class AttentionLowering {
   // Has the node that was added last make this output of the one in hand, if that has it.
   ValueId AsOutput(ValueId made, size_t index) {
     return Output(index) == kNoValue ? made : at_.graph().nodes.back().outputs[0] = Output(index);
+  }
+
+  ValueId AsCached(ValueId rows, int64_t heads) {
+    rows = at_.Add("_SplitHeads", {rows}, {{"heads", heads}});
+    return cache_type_ == 0 ? rows : at_.Add("Cast", {rows}, {{"to", cache_type_}});
   }
 
   ValueId Scalar(int64_t value) {
@@ -158,6 +164,7 @@ class AttentionLowering {
   }
 
   Rewriter& at_;
+  const int64_t cache_type_;
   std::vector<ValueId> inputs_ = std::vector(kConditions, kNoValue);
   Ints tests_;
 };

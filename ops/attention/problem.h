@@ -1,6 +1,8 @@
 // The sizes and strides of one node of attention.h, and the loops that compute it.
 #pragma once
 
+#include <algorithm>
+
 #include <absl/container/inlined_vector.h>
 
 #include "aliquot/runtime/kernel.h"
@@ -12,6 +14,7 @@ namespace aliquot::ops::attention {
 struct Strided {
   int input = -1;  // Negative if there is none.
   std::array<int64_t, 4> sizes{}, strides{};
+  DType dtype = DType::kFloat32;  // Keys and values may also be floats of 16 bits.
 
   int64_t At(int64_t sample, int64_t head, int64_t position) const {
     return sample * strides[0] + head * strides[1] + position * strides[2];
@@ -33,6 +36,11 @@ struct Problem {
   int64_t query_count() const { return queries.sizes[2]; }
   int64_t width() const { return queries.sizes[3]; }
   int64_t value_width() const { return result.sizes[3]; }
+  bool has_halves() const {
+    return std::ranges::any_of(parts, [](const Part& part) {
+      return part.keys.dtype != DType::kFloat32 || part.values.dtype != DType::kFloat32;
+    });
+  }
 
   Strided queries, result, bias;
   std::array<Part, 2> parts;  // The past, which may be empty, and the new.

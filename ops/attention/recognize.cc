@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "ops/attention/attention.h"
+#include "ops/quantized/codes.h"
 #include "ops/support/rewriter.h"
 #include "ops/support/simd.h"
 #include "ops/support/support.h"
@@ -47,6 +48,14 @@ const Node* Behind(const Rewriter& at, ValueId value, std::string_view op) {
   return at.Producer(BeforeNoOps(at, value), op);
 }
 
+// The 16-bit floats of which this value is a Cast to float32; otherwise kNoValue.
+ValueId BeforeWidening(const Rewriter& at, ValueId value) {
+  const Node* cast = Behind(at, value, "Cast");
+  const std::optional<TensorType> from = cast != nullptr ? at.type(cast->inputs[0]) : std::nullopt;
+  const bool widens = from && IsHalf(from->dtype) && at.type(value)->dtype == DType::kFloat32;
+  return widens ? cast->inputs[0] : kNoValue;
+}
+
 // Takes the constant factors off a value of rank 4, and multiplies `scale` by them.
 ValueId BeforeScaling(const Rewriter& at, ValueId value, double& scale) {
   value = BeforeNoOps(at, value);
@@ -68,8 +77,9 @@ struct Source {
   double scale = 1;
 };
 
-// Steps back over one rearrangement of a value of rank 4.
-bool StepBack(const Rewriter& at, Source& source, bool may_repeat) {
+// Steps back over one rearrangement of a value of rank 4. Keys and values, as a whole, may also
+// have been repeated or widened.
+bool StepBack(const Rewriter& at, Source& source, bool is_cache) {
   source.value = BeforeScaling(at, source.value, source.scale);
   const Node* node = MakerOf(at, source.value);
   if (node == nullptr) return false;
@@ -78,6 +88,9 @@ bool StepBack(const Rewriter& at, Source& source, bool may_repeat) {
     source.value = before;
     return true;
   };
+  if (const ValueId half = BeforeWidening(at, source.value); half != kNoValue) {
+    return is_cache && through(half, {0, 1, 2, 3});
+  }
   if (node->op == "Transpose") {
     const Ints& permutation = node->attributes.Get<Ints>("perm");
     return permutation.size() == 4 && std::ranges::min(permutation) == 0 &&
@@ -96,7 +109,7 @@ bool StepBack(const Rewriter& at, Source& source, bool may_repeat) {
            through(first->inputs[0], {0, 1, 3, 2});
   }
   const int64_t heads = source.order[1];
-  if (middle->op != "Expand" || !may_repeat || x[heads] == 0) return false;
+  if (middle->op != "Expand" || !is_cache || x[heads] == 0) return false;
   Shape once = x, repeated = x, merged = x;
   once.insert(once.begin() + heads + 1, 1);
   repeated.insert(repeated.begin() + heads + 1, y[heads] / x[heads]);
@@ -106,10 +119,10 @@ bool StepBack(const Rewriter& at, Source& source, bool may_repeat) {
 }
 
 // The earliest form of an operand in which its rows are dense. `source` itself if there is none.
-Source Earliest(const Rewriter& at, Source source, bool may_repeat, bool may_scale) {
+Source Earliest(const Rewriter& at, Source source, bool is_cache, bool may_scale) {
   Source best = source;
   for (bool more = ShapeOrScalar(at, source.value).rank() == 4; more;) {
-    more = StepBack(at, source, may_repeat);
+    more = StepBack(at, source, is_cache);
     if (source.scale != 1 && !may_scale) break;
     if (source.order[3] == 3 && at.type(source.value)) best = source;
   }
@@ -235,6 +248,13 @@ void AbsorbOperands(const Rewriter& at, Draft& draft) {
 
 // The Softmax over the last axis that gives these weights, perhaps with NaN replaced by zero.
 const Node* SoftmaxBehind(const Rewriter& at, ValueId weights, Draft& draft) {
+  // A model of 16 bits rounds the weights, which the op has no need to.
+  if (const ValueId half = BeforeWidening(at, weights); half != kNoValue) {
+    const Node* rounding = Behind(at, half, "Cast");
+    if (rounding != nullptr && at.type(rounding->inputs[0]) == at.type(weights)) {
+      weights = rounding->inputs[0];
+    }
+  }
   const Node* where = Behind(at, weights, "Where");
   const Node* test = where != nullptr ? at.Producer(where->inputs[0], "IsNaN") : nullptr;
   const bool guarded = test != nullptr && test->inputs[0] == where->inputs[2] &&

@@ -8,9 +8,11 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <tuple>
 
 #include "ops/attention/loops.h"
 #include "ops/attention/problem.h"
+#include "ops/quantized/codes.h"
 #include "ops/support/support.h"
 
 namespace aliquot::ops::attention {
@@ -19,7 +21,7 @@ namespace {
 constexpr int64_t kTileLanes = 64;
 constexpr int64_t kFewQueries = 6;
 constexpr int64_t kKeysForFew = 16;
-constexpr int64_t kLineFloats = 16;
+constexpr int64_t kCacheLineBytes = 64;
 constexpr int64_t kKeysForMany = 64;
 // A key whose score is lower by this much has a weight of exactly zero.
 constexpr float kDecisive = 1e30f;
@@ -61,11 +63,12 @@ struct TileScratch {
     bias = take(p.bias.input >= 0 ? keys * lanes : 0);
     top = take(lanes);
     total = take(lanes);
+    widened = take(p.has_halves() ? keys * std::max(p.width(), p.value_width()) : 0);
     allowed = take(p.conditions.empty() ? 0 : 2 * p.key_count);
   }
 
   int64_t end = 0;
-  int64_t queries, results, factors, scores, bias, top, total, allowed;
+  int64_t queries, results, factors, scores, bias, top, total, widened, allowed;
 };
 
 // One thread's share of a node.
@@ -191,8 +194,32 @@ class TileWorker {
     return skipped;
   }
 
-  const float* Rows(const Strided& operand, int64_t lane, int64_t first) const {
-    return Data(operand) + operand.At(tile_.sample, tile_.head(lane) / p_.group, first);
+  narrow::Codes Stored(const Strided& operand, int64_t lane, int64_t first) const {
+    return CodesOf(context_.input(operand.input)) +
+           operand.At(tile_.sample, tile_.head(lane) / p_.group, first);
+  }
+
+  struct Floats {
+    const float* rows;
+    int64_t stride;
+  };
+
+  // A lane's keys or values, valid until the next call. Those of 16 bits are widened into scratch,
+  // once for all the lanes in a row that share them.
+  Floats Rows(const Strided& operand, int64_t lane, int64_t first, int64_t count) {
+    const narrow::Codes stored = Stored(operand, lane, first);
+    if (operand.dtype == DType::kFloat32) {
+      return {reinterpret_cast<const float*>(stored.data), operand.strides[2]};
+    }
+    float* const rows = scratch_ + at_.widened;
+    const int64_t width = operand.sizes[3];
+    if (const std::tuple wanted(&operand, stored.data, count);
+        std::exchange(widened_, wanted) != wanted) {
+      for (int64_t row = 0; row < count; ++row) {
+        narrow::Widen(stored + row * operand.strides[2], 0, 1, rows + row * width, width);
+      }
+    }
+    return {rows, width};
   }
 
   // Brings one lane's share of a block of the tile's rows into the cache. Together the lanes go in
@@ -205,10 +232,12 @@ class TileWorker {
     const int64_t outer = operand.strides[by_position ? 2 : 1];
     const int64_t begin = heads * kKeysForFew * lane / tile_.size();
     const int64_t end = heads * kKeysForFew * (lane + 1) / tile_.size();
-    const float* const block = Rows(operand, 0, first);
+    const narrow::Codes block = Stored(operand, 0, first);
+    const auto row_bytes = static_cast<int64_t>(operand.sizes[3] * SizeOf(operand.dtype));
     for (int64_t row = begin, i = begin / run, j = begin % run; row < end; ++row) {
-      for (int64_t at = 0; at < operand.sizes[3]; at += kLineFloats) {
-        __builtin_prefetch(block + i * outer + j * inner + at, 0, 2);
+      const std::byte* const start = (block + (i * outer + j * inner)).data;
+      for (int64_t at = 0; at < row_bytes; at += kCacheLineBytes) {
+        __builtin_prefetch(start + at, 0, 2);
       }
       if (++j == run) j = 0, ++i;
     }
@@ -218,16 +247,17 @@ class TileWorker {
   void Score(const Strided& keys, int64_t first, int64_t count, bool more) {
     const float* const queries = scratch_ + at_.queries;
     float* const scores = scratch_ + at_.scores;
-    const int64_t stride = keys.strides[2];
     if (!few_) {
-      return loops::Multiply({count, p_.width(), lanes_, Rows(keys, 0, first), stride, 1, queries,
-                              lanes_, scores, lanes_});
+      const auto [rows, stride] = Rows(keys, 0, first, count);
+      return loops::Multiply(
+          {count, p_.width(), lanes_, rows, stride, 1, queries, lanes_, scores, lanes_});
     }
     std::fill_n(scores, count * lanes_, 0.0f);
     for (int64_t lane = 0; lane < tile_.size(); ++lane) {
       if (more) Fetch(keys, lane, first + kKeysForFew);
-      loops::Dot({count, p_.width(), queries + lane * p_.width(), Rows(keys, lane, first), stride,
-                  scores + lane, lanes_});
+      const auto [rows, stride] = Rows(keys, lane, first, count);
+      loops::Dot(
+          {count, p_.width(), queries + lane * p_.width(), rows, stride, scores + lane, lanes_});
     }
   }
 
@@ -270,16 +300,18 @@ class TileWorker {
     float* const results = scratch_ + at_.results;
     const int64_t width = p_.value_width();
     if (!few_) {
-      return loops::Multiply({width, count, lanes_, Rows(values, 0, first), 1, values.strides[2],
-                              weights, lanes_, results, lanes_, factors});
+      const auto [rows, stride] = Rows(values, 0, first, count);
+      return loops::Multiply(
+          {width, count, lanes_, rows, 1, stride, weights, lanes_, results, lanes_, factors});
     }
     float* const ones = scratch_ + at_.factors;
     std::fill_n(ones, width, 1.0f);
     for (int64_t lane = 0; lane < tile_.size(); ++lane) {
       if (more) Fetch(values, lane, first + kKeysForFew);
       if (factors[lane] != 1) Scale(results + lane * width, width, factors[lane]);
-      loops::Multiply({1, count, width, weights + lane, 0, lanes_, Rows(values, lane, first),
-                       values.strides[2], results + lane * width, 0, ones});
+      const auto [rows, stride] = Rows(values, lane, first, count);
+      loops::Multiply({1, count, width, weights + lane, 0, lanes_, rows, stride,
+                       results + lane * width, 0, ones});
     }
   }
 
@@ -302,12 +334,12 @@ class TileWorker {
   }
 
   // Not simply zeros, since a value that is NaN or infinite must still show.
-  void WeighByZero(int64_t lane, float* row) const {
+  void WeighByZero(int64_t lane, float* row) {
     std::fill_n(row, p_.value_width(), 0.0f);
     int64_t left = p_.key_count;
     for (const auto& [keys, values] : p_.parts) {
       for (int64_t key = 0; key < keys.sizes[2] && left > 0; ++key, --left) {
-        const float* const value = Rows(values, lane, key);
+        const float* const value = Rows(values, lane, key, 1).rows;
         for (int64_t i = 0; i < p_.value_width(); ++i) row[i] += 0 * value[i];
       }
     }
@@ -320,6 +352,7 @@ class TileWorker {
   const TileScratch at_;
   uint64_t* const allowed_;  // For each key, a bit for each lane. Null without conditions.
   Tile tile_{};
+  std::tuple<const Strided*, const std::byte*, int64_t> widened_;  // What Rows left in scratch.
   int64_t lanes_ = 0;  // The tile's size, in whole vectors.
 };
 

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "aliquot/runtime/model.h"
+#include "ops/attention/attention.h"
 #include "ops/passes/type_table.h"
 #include "ops/quantized/codes.h"
 #include "ops/support/lowering.h"
@@ -37,6 +38,11 @@ class HalfWidener {
       at.Finish("Cast", {at.input(0)}, {{"to", static_cast<int64_t>(*like)}});
     }
     const auto is_stored = [&](ValueId id) { return is_half(id) && !computed_.contains(id); };
+    const std::span<ValueId> past = PastOf(node);
+    for (ValueId& part : past) SkipNarrowing(at, part);
+    if (past.size() == 2 && node.outputs.size() == 3 && std::ranges::all_of(past, is_stored)) {
+      return WidenAllButCache(at, past);
+    }
     const bool converts = node.op == "Cast" || node.op == "CastLike";
     if ((converts || IsAmong(node.op, kMovers)) && std::ranges::any_of(node.inputs, is_stored))
       return;
@@ -44,7 +50,7 @@ class HalfWidener {
       const bool reads_halves = i > 0 && i < 4 && IsAmong(node.op, " MatMulNBits ");
       if (is_half(node.inputs[i]) && !reads_halves) node.inputs[i] = Wide(at, node.inputs[i]);
     }
-    if (!converts && std::ranges::any_of(node.outputs, is_half)) WidenOutputs(at);
+    if (!converts && std::ranges::any_of(node.outputs, is_half)) WidenOutputs(at, node.outputs);
   }
 
  private:
@@ -55,12 +61,43 @@ class HalfWidener {
     return at.Once(value, {}, [&] { return at.Add("Cast", {value}, {{"to", 1}}); });
   }
 
-  void WidenOutputs(Rewriter& at) {
+  // The inputs that may be a cache, to which the node adds computed rows.
+  std::span<ValueId> PastOf(Node& node) const {
+    const std::span inputs(node.inputs);
+    if (node.op == "Concat" && inputs.size() == 2 && computed_.contains(inputs[1])) {
+      return inputs.first(1);
+    }
+    if (node.op == "Attention" && inputs.size() >= 6) return inputs.subspan(4, 2);
+    if (IsAmong(node.op, " GroupQueryAttention ") && inputs.size() >= 5)
+      return inputs.subspan(3, 2);
+    return {};
+  }
+
+  // A converter that keeps the types of a model's inputs narrows the whole cache in each step.
+  void SkipNarrowing(const Rewriter& at, ValueId& past) const {
+    const Node* cast = past != kNoValue ? at.Producer(past, "Cast") : nullptr;
+    if (cast != nullptr && cast->inputs.size() == 1 && types_[cast->inputs[0]] == DType::kFloat32 &&
+        at.index().producer(cast->inputs[0]) < 0) {
+      past = cast->inputs[0];
+    }
+  }
+
+  void WidenAllButCache(Rewriter& at, std::span<const ValueId> past) {
+    Node& node = at.node();
+    node.attributes.Set(attention::kCacheType,
+                        static_cast<int64_t>(types_[past[0]].value_or(DType::kFloat16)));
+    for (ValueId& input : node.inputs) {
+      if (&input != &past[0] && &input != &past[1] && HasHalves(input)) input = Wide(at, input);
+    }
+    WidenOutputs(at, std::span(node.outputs).first(1));
+  }
+
+  void WidenOutputs(Rewriter& at, std::span<ValueId> outputs) {
     Node& node = at.node();
     for (const char* name : {"dtype", "output_dtype", "output_datatype"}) {
       if (node.attributes.Get<int64_t>(name) != 0) node.attributes.Set(name, 1);
     }
-    for (ValueId& output : node.outputs) {
+    for (ValueId& output : outputs) {
       if (!HasHalves(output)) continue;
       const ValueId half = output;
       output = computed_[half] = at.graph().AddValue(at.graph().values[half].name + "#float32");

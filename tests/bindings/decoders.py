@@ -13,7 +13,8 @@ VOCABULARY = 50
 class Builder:
     """`g.Relu("x")` adds a node and gives its output. Anything but a name becomes a constant."""
 
-    def __init__(self):
+    def __init__(self, floats="float32"):
+        self.floats = np.dtype(floats)
         self.random = np.random.default_rng(0)
         self.nodes, self.constants, self.inputs = [], [], []
 
@@ -28,7 +29,7 @@ class Builder:
 
     def constant(self, value):
         array = np.asarray(value)
-        array = array.astype(np.float32) if array.dtype.kind == "f" else array
+        array = array.astype(self.floats) if array.dtype.kind == "f" else array
         self.constants.append(numpy_helper.from_array(array, f"c{len(self.constants)}"))
         return self.constants[-1].name
 
@@ -68,7 +69,8 @@ def reference(path):
 
 def assert_close(got, wanted):
     assert got.shape == wanted.shape
-    np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-4)
+    tolerance = 2e-2 if wanted.dtype == np.float16 else 1e-4
+    np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance)
 
 
 def check(path, feeds, **options):
@@ -81,16 +83,31 @@ def check(path, feeds, **options):
     return outputs
 
 
-def decoder(folder, style="sdpa", *, heads=4, kv_heads=2, width=16, window=None):
-    """Two layers. With a `window`, the cache keeps only so many rows, and there is no padding."""
-    g = Builder()
+def decoder(
+    folder,
+    style="sdpa",
+    *,
+    heads=4,
+    kv_heads=2,
+    width=16,
+    window=None,
+    floats="float32",
+    cache=None,
+):
+    """Two layers. With a `window`, the cache keeps only so many rows, and there is no padding. If
+    its type `cache` is not that of the other `floats`, it is cast on the way in and out."""
+    g = Builder(floats)
+    cache_type = cache or floats
+    to_floats, to_cache = (
+        helper.np_dtype_to_tensor_dtype(np.dtype(t)) for t in (floats, cache_type)
+    )
     ids = g.input("input_ids", ["batch", "count"], "int64")
     if not window:
         padding = g.input("attention_mask", ["batch", "total"], "int64")
     hidden = heads * width
     x = g.Gather(g.normal(VOCABULARY, hidden), ids)
     pasts = [
-        g.input(f"past_key_values.{layer}.{kind}", ["batch", kv_heads, "past", width])
+        g.input(f"past_key_values.{layer}.{kind}", ["batch", kv_heads, "past", width], cache_type)
         for layer in range(2)
         for kind in ("key", "value")
     ]
@@ -151,7 +168,8 @@ def decoder(folder, style="sdpa", *, heads=4, kv_heads=2, width=16, window=None)
         else:
             scores = g.Div(g.MatMul(by_heads(q), g.Transpose(cache[0], perm=[0, 1, 3, 2])), 4.0)
             scores = g.Mul(g.Tanh(g.Div(scores, 3.0)), 3.0)
-            weights = g.Softmax(g.Add(scores, g.Where(mask, 0.0, LOWEST)))
+            scores = g.Add(scores, g.Where(mask, 0.0, float(np.finfo(floats).min)))
+            weights = g.Cast(g.Softmax(g.Cast(scores, to=1)), to=to_floats)
             if style == "unknown":
                 weights = g.Sqrt(weights)
         return g.Reshape(g.Transpose(g.MatMul(weights, cache[1]), perm=[0, 2, 1, 3]), [0, 0, -1])
@@ -159,6 +177,9 @@ def decoder(folder, style="sdpa", *, heads=4, kv_heads=2, width=16, window=None)
     for layer in range(2):
         q, k, v = (g.linear(x, hidden, count * width) for count in (heads, kv_heads, kv_heads))
         past, present = pasts[2 * layer :][:2], presents[2 * layer :][:2]
+        if cache_type != floats:
+            past = [g.Cast(name, to=to_floats) for name in past]
+            present = [f"narrow {name}" for name in present]
         out = [f"y{layer}", *present]
         if style == "Attention":
             g.Attention(q, k, v, mask, *past, q_num_heads=heads, kv_num_heads=kv_heads, out=out)
@@ -175,6 +196,8 @@ def decoder(folder, style="sdpa", *, heads=4, kv_heads=2, width=16, window=None)
         else:
             g.Identity(written_out(q, k, v, past, present), out=out[0])
         x = g.Add(x, g.linear(out[0], hidden, hidden))
+    for name in presents if cache_type != floats else []:
+        g.Cast(f"narrow {name}", to=to_cache, out=name)
     return g.save(folder, g.Identity(g.linear(x, hidden, VOCABULARY), out="logits"), *presents)
 
 
@@ -187,8 +210,8 @@ def tokens(count, total=None, *, batch=1, seed=0):
 def random_past(model, length, batch=1):
     random = np.random.default_rng(length)
     return {
-        name: random.standard_normal((batch, shape[1], length, shape[3]), dtype=np.float32)
-        for name, _, shape, _ in model.inputs
+        name: random.standard_normal((batch, shape[1], length, shape[3]), np.float32).astype(dtype)
+        for name, dtype, shape, _ in model.inputs
         if name.startswith("past")
     }
 

@@ -73,6 +73,17 @@ def test_generations_agree_after_truncating_and_from_clones(tmp_path, style, bat
     run.step(2)
 
 
+@pytest.mark.parametrize("style", ["sdpa", "eager", "Attention", "GroupQueryAttention"])
+@pytest.mark.parametrize("cache", ["float16", "float32"])
+def test_a_decoder_of_16_bits_reads_its_cache_where_it_lies(tmp_path, style, cache):
+    run = Generation(decoder(tmp_path, style, floats="float16", cache=cache))
+    early = [run.step(count) for count in (9, 1)][-1]
+    late = [run.step(count) for count in (300, 70, 1)][-1]
+    assert late.copied_bytes == early.copied_bytes
+    assert late.arena_bytes + late.unplanned_bytes < late.state_bytes / 4
+    assert run.state[KEYS].dtype == cache
+
+
 def test_a_generation_keeps_three_plans_and_resizes_the_last(tmp_path):
     """For no past, for one row, and for more, also where that equals the heads or their width."""
     run = Generation(decoder(tmp_path, heads=6, kv_heads=3))
