@@ -2,9 +2,11 @@
 // the place of its If once the condition is known.
 #include <algorithm>
 
+#include <absl/functional/function_ref.h>
+
 #include "ops/passes/type_table.h"
 #include "runtime/compile/phases.h"
-#include "runtime/execute/body.h"
+#include "runtime/graph/graph_index.h"
 #include "runtime/graph/inline_branch.h"
 #include "runtime/graph/normalize.h"
 #include "runtime/graph/prepare.h"
@@ -76,71 +78,113 @@ absl::Status MoveScannedAxes(Graph& graph, size_t index) {
   return absl::OkStatus();
 }
 
-// Takes the bodies out of the node. The constants that it captured are now theirs.
-std::vector<Graph> TakeBodiesWithConstants(const Graph& graph, Node& node) {
-  std::vector<Graph> bodies;
-  for (const auto& body : std::exchange(node.bodies, {})) bodies.push_back(*body);
-  const int64_t own = std::ssize(node.inputs) - node.attributes.Get<int64_t>("captured");
-  for (int64_t i = std::ssize(node.inputs) - 1; i >= own; --i) {
-    if (node.inputs[i] == kNoValue || !graph.values[node.inputs[i]].constant) continue;
-    for (Graph& body : bodies) {
-      const size_t input = body.inputs.size() - (node.inputs.size() - i);
-      internal::BindInput(body, input, graph.values[node.inputs[i]].constant);
-      body.inputs.erase(body.inputs.begin() + static_cast<ptrdiff_t>(input));
+// Adds a body's nodes and outputs to `graph`, and of its inputs those that `graph` lacks so far.
+void AppendBody(const Graph& body, Graph& graph) {
+  std::vector<ValueId> ids(body.values.size(), kNoValue);
+  const auto map = [&](ValueId id) {
+    if (id == kNoValue) return id;
+    if (ids[id] == kNoValue) {
+      ids[id] = static_cast<ValueId>(graph.values.size());
+      graph.values.push_back(body.values[id]);
     }
-    node.inputs.erase(node.inputs.begin() + i);
+    return ids[id];
+  };
+  for (size_t i = 0; i < body.inputs.size(); ++i) {
+    const GraphInput& input = body.inputs[i];
+    if (i == graph.inputs.size()) graph.inputs.emplace_back(input).value = map(input.value);
+    ids[input.value] = graph.inputs[i].value;
   }
-  node.attributes.Set("captured", std::ssize(node.inputs) - own);
-  return bodies;
+  for (Node node : body.nodes) {
+    for (auto* list : {&node.inputs, &node.outputs, &node.after})
+      std::ranges::transform(*list, list->begin(), map);
+    graph.nodes.push_back(std::move(node));
+  }
+  std::ranges::transform(body.outputs, std::back_inserter(graph.outputs), map);
 }
 
-// A body is told its weights and the types of its inputs, on which the lowerings depend.
-absl::Status LowerBodiesOf(Graph& graph, size_t index, const TypeTable& types,
-                           const ModelOptions& options) {
-  Node& node = graph.nodes[index];
-  ALIQUOT_RETURN_IF_ERROR(CheckBodies(node));
-  for (auto& shared : node.bodies) {
+// Makes one graph of a node's bodies, so that a weight which both branches use is folded and packed
+// once. The constants that they captured become its own, with any Transpose that was due on them.
+absl::Status JoinBodies(const Graph& graph, const internal::GraphIndex& index, Node& node) {
+  Graph joined;
+  for (const auto& shared : node.bodies) {
     Graph body = *shared;
     ALIQUOT_RETURN_IF_ERROR(internal::SortAndPrune(body));
-    shared = std::make_shared<const Graph>(std::move(body));
+    AppendBody(body, joined);
   }
-  for (Graph& body : TakeBodiesWithConstants(graph, node)) {
-    for (size_t i = 0; i < body.inputs.size(); ++i) {
-      body.inputs[i].dtype = types.OfBodyInput(node, body, i).value_or(kUnknownType);
-    }
-    for (Value& value : body.values) {
-      value.type.reset();
-      if (value.constant) value.type = TensorType{value.constant.dtype(), value.constant.shape()};
-    }
-    ALIQUOT_RETURN_IF_ERROR(internal::RunPhase(Phase::kLower, body, options));
-    node.bodies.push_back(std::make_shared<const Graph>(std::move(body)));
-  }
-  return node.op == "Scan" ? MoveScannedAxes(graph, index) : absl::OkStatus();
-}
-
-// Captured constants go into the bodies, to be folded and packed there. The weights then come out
-// again, so that the outermost graph holds them all, and those that bodies share are merged.
-absl::Status SimplifyBodiesOf(Graph& graph, Node& node, const ModelOptions& options) {
-  constexpr size_t kLeastWeightBytes = 4096;
-  std::vector<Graph> bodies = TakeBodiesWithConstants(graph, node);
   const int64_t own = std::ssize(node.inputs) - node.attributes.Get<int64_t>("captured");
-  for (Graph& body : bodies) {
-    ALIQUOT_RETURN_IF_ERROR(internal::Settle(body, options.threads));
-    ALIQUOT_RETURN_IF_ERROR(internal::RunPhase(Phase::kSimplify, body, options));
-  }
-  for (Graph& body : bodies) {
-    for (ValueId id = 0; id < std::ssize(body.values); ++id) {
-      Value& value = body.values[id];
-      if (value.constant.bytes() < kLeastWeightBytes) continue;
-      node.inputs.push_back(graph.AddConstant(std::move(value.constant), value.name));
-      const TensorType type = *(graph.values[node.inputs.back()].type = value.type);
-      for (Graph& each : bodies)
-        each.inputs.push_back({&each == &body ? id : each.AddValue(""), type.dtype});
+  for (int64_t i = std::ssize(node.inputs) - 1; i >= own; --i) {
+    if (node.inputs[i] == kNoValue) continue;
+    const int producer = index.producer(node.inputs[i]);
+    const Node* maker = producer >= 0 ? &graph.nodes[producer] : nullptr;
+    const bool transposed = maker != nullptr && maker->op == "Transpose" &&
+                            maker->inputs.size() == 1 && maker->after.empty();
+    const ValueId source = transposed ? maker->inputs[0] : node.inputs[i];
+    if (source == kNoValue || !graph.values[source].constant) continue;
+    const auto input = joined.inputs.end() - (std::ssize(node.inputs) - i);
+    if (transposed) {
+      const ValueId weight = joined.AddConstant(graph.values[source].constant);
+      joined.nodes.push_back({maker->op, {weight}, {input->value}, maker->attributes, maker->name});
+    } else {
+      joined.values[input->value].constant = graph.values[source].constant;
     }
+    joined.inputs.erase(input);
+    node.inputs.erase(node.inputs.begin() + i);
+  }
+  for (Value& value : joined.values) {
+    value.type.reset();
+    if (value.constant) value.type = TensorType{value.constant.dtype(), value.constant.shape()};
   }
   node.attributes.Set("captured", std::ssize(node.inputs) - own);
-  for (Graph& body : bodies) node.bodies.push_back(std::make_shared<const Graph>(std::move(body)));
+  node.bodies = {std::make_shared<const Graph>(std::move(joined))};
   return absl::OkStatus();
+}
+
+absl::Status PartBodies(const Graph& joined, Node& node) {
+  const int64_t count = node.op == "If" ? 2 : 1;
+  const int64_t outputs = std::ssize(joined.outputs) / count;
+  for (int64_t i = 0; i < count; ++i) {
+    Graph pruned = joined, body;
+    pruned.outputs.assign(joined.outputs.begin() + i * outputs,
+                          joined.outputs.begin() + (i + 1) * outputs);
+    ALIQUOT_RETURN_IF_ERROR(internal::SortAndPrune(pruned));
+    AppendBody(pruned, body);
+    node.bodies.push_back(std::make_shared<const Graph>(std::move(body)));
+  }
+  return absl::OkStatus();
+}
+
+// Calls `change` on the joined bodies of each node. By then the graph has let go of the constants
+// that only they use, so that each can go as soon as it is folded.
+absl::Status ChangeBodies(Graph& graph, absl::FunctionRef<absl::Status(Node&, Graph&)> change) {
+  const internal::GraphIndex index(graph);
+  for (Node& node : graph.nodes) {
+    if (!HasBodies(node)) continue;
+    ALIQUOT_RETURN_IF_ERROR(internal::AtNode(JoinBodies(graph, index, node), node));
+  }
+  ALIQUOT_RETURN_IF_ERROR(internal::SortAndPrune(graph));
+  for (Node& node : graph.nodes) {
+    if (!HasBodies(node)) continue;
+    Graph joined = *node.bodies[0];
+    node.bodies.clear();
+    ALIQUOT_RETURN_IF_ERROR(internal::AtNode(change(node, joined), node));
+    ALIQUOT_RETURN_IF_ERROR(internal::AtNode(PartBodies(joined, node), node));
+  }
+  return absl::OkStatus();
+}
+
+// So the outermost graph holds them all, and those that several nodes share are merged.
+void CaptureWeights(Graph& graph, Node& node, Graph& body) {
+  constexpr size_t kLeastWeightBytes = 4096;
+  int64_t captured = node.attributes.Get<int64_t>("captured");
+  for (ValueId id = 0; id < std::ssize(body.values); ++id) {
+    Value& value = body.values[id];
+    if (value.constant.bytes() < kLeastWeightBytes) continue;
+    body.inputs.push_back({id, value.constant.dtype()});
+    node.inputs.push_back(graph.AddConstant(std::move(value.constant), value.name));
+    graph.values.back().type = value.type;
+    ++captured;
+  }
+  node.attributes.Set("captured", captured);
 }
 
 }  // namespace
@@ -150,21 +194,33 @@ absl::Status LowerBodies(Graph& graph, const ModelOptions& options) {
     return Invalid("bodies are nested past the limit of ", internal::kMaxNesting, " levels");
   }
   if (std::ranges::none_of(graph.nodes, HasBodies)) return absl::OkStatus();
+  for (const Node& node : graph.nodes) {
+    if (HasBodies(node)) ALIQUOT_RETURN_IF_ERROR(internal::AtNode(CheckBodies(node), node));
+  }
+  // The lowerings depend on the types of a body's inputs.
   const TypeTable types(graph);
+  ALIQUOT_RETURN_IF_ERROR(ChangeBodies(graph, [&](Node& node, Graph& body) {
+    for (size_t i = 0; i < body.inputs.size(); ++i) {
+      body.inputs[i].dtype = types.OfBodyInput(node, body, i).value_or(kUnknownType);
+    }
+    return internal::RunPhase(Phase::kLower, body, options);
+  }));
   for (size_t index = 0, count = graph.nodes.size(); index < count; ++index) {
-    if (!HasBodies(graph.nodes[index])) continue;
-    const absl::Status status = LowerBodiesOf(graph, index, types, options);
+    if (graph.nodes[index].op != "Scan") continue;
+    const absl::Status status = MoveScannedAxes(graph, index);
     ALIQUOT_RETURN_IF_ERROR(internal::AtNode(status, graph.nodes[index]));
   }
   return absl::OkStatus();
 }
 
 absl::Status SimplifyBodies(Graph& graph, const ModelOptions& options) {
-  for (Node& node : graph.nodes) {
-    if (HasBodies(node))
-      ALIQUOT_RETURN_IF_ERROR(internal::AtNode(SimplifyBodiesOf(graph, node, options), node));
-  }
-  return absl::OkStatus();
+  if (std::ranges::none_of(graph.nodes, HasBodies)) return absl::OkStatus();
+  return ChangeBodies(graph, [&](Node& node, Graph& body) -> absl::Status {
+    ALIQUOT_RETURN_IF_ERROR(internal::Settle(body, options.threads));
+    ALIQUOT_RETURN_IF_ERROR(internal::RunPhase(Phase::kSimplify, body, options));
+    CaptureWeights(graph, node, body);
+    return absl::OkStatus();
+  });
 }
 
 absl::Status InlineDecidedBranches(Graph& graph, const ModelOptions& options) {

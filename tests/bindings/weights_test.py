@@ -131,6 +131,25 @@ def test_a_table_that_the_file_repeats_transposed_is_never_held_twice(run, decod
     assert np.array_equal(np.load(tmp_path / "y.npy"), table[[-1, 7]] @ head)
 
 
+def test_branches_that_share_their_weights_never_hold_them_twice(run, decoder, tmp_path):
+    text = """(int64[2] ids, bool c) => (float[2, ?] y) { y = If(c) <
+        then_branch = a () => (float[2, ?] p) { u = Gather(table, ids) p = MatMul(u, head) },
+        else_branch = b () => (float[2, ?] q) {
+            v = Gather(table, ids) w = Neg(v) q = MatMul(w, head) }>
+    }"""
+    table = decoder[1]["table"]
+    path = save(tmp_path / "merged.onnx", text, {"table": table, "head": table.T.copy()})
+    script = """
+    before = status("VmRSS")
+    model = aliquot.Model(sys.argv[1])
+    np.save("y", [model.run({"ids": [-1, 7], "c": np.array(c)})["y"] for c in (True, False)])
+    print(status("VmHWM") - before)
+    """
+    assert int(run(PRELUDE + script, args=[path], hooked=False).stdout) < table.nbytes + 24 * MIB
+    product = table[[-1, 7]] @ table.T
+    assert np.array_equal(np.load(tmp_path / "y.npy"), [product, -product])
+
+
 def test_a_cache_holds_bodies_and_narrow_weights_and_serves_a_state(tmp_path):
     text = """(float[4, 200] x, bool c, float[?, 300] past) => (float[?, 300] present, float y) {
         w = DequantizeLinear(codes, scale)

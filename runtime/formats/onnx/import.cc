@@ -53,12 +53,14 @@ absl::StatusOr<Tensor> ConstantValue(const Node& node) {
   return Unsupported("the attribute '", name, "' is not supported");
 }
 
-// The names by which products multiply, and which need not be constants while the graph is read, as
-// the defaults of inputs and whatever a body may capture do.
+// The names by which products multiply, in bodies too, and which need not be constants while the
+// graph is read, as the defaults of inputs do.
 std::set<std::string_view> PlainFactors(const onnx::GraphProto& graph) {
   std::set<std::string_view> names;
   for (const onnx::NodeProto& node : graph.node()) {
-    if (std::ranges::any_of(node.attribute(), &AttributeProto::has_g)) return {};
+    for (const AttributeProto& attribute : node.attribute()) {
+      if (attribute.has_g()) names.merge(PlainFactors(attribute.g()));
+    }
     if (node.op_type() == "MatMul" && node.input_size() == 2) names.insert(node.input(1));
   }
   for (const onnx::ValueInfoProto& input : graph.input()) names.erase(input.name());
