@@ -84,8 +84,12 @@ absl::StatusOr<Kernel> PrepareBlocked(PrepareContext& node) {
   const Shape& x = node.input(0).shape;
   const Shape& w = node.input(1).shape;
   const int64_t block = BlockSize();
-  if (w.rank() < 4 || w.rank() > 6 || w.back() != block) return Misfit(node);
-  Problem problem{.outputs = w[0] * block, .groups = node.attribute<int64_t>("group")};
+  const int64_t groups = node.attribute<int64_t>("group");
+  if (w.rank() < 4 || w.rank() > 6 || w.back() != block || w.elements() == 0 ||
+      (w.rank() == 6 ? w[4] != block || groups < 1 || w[0] % groups != 0 : groups != 1)) {
+    return Misfit(node);
+  }
+  Problem problem{.outputs = w[0] * block, .groups = groups};
   int64_t channel_dim = 0;
   int kernel_axis = 1;
   if (w.rank() == 6) {

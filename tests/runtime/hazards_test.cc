@@ -90,12 +90,11 @@ TEST(Hazards, CopiesAreAvoidedWhereThatIsSafe) {
     EXPECT_EQ(copied(name), 0) << name;
   }
   // These join images of 8 channels, which do not fill a block of 16.
-  for (const char* name :
-       {"concat_nested", "concat_dense_prefixes", "concat_input_read_after_inplace"}) {
+  for (const char* name : {"concat_nested", "concat_dense_prefixes",
+                           "concat_input_read_after_inplace", "concat_graph_input_then_relu"}) {
     EXPECT_EQ(copied(name) == 0, ops::dnn::BlockSize() <= 8) << name;
   }
-  for (const char* name :
-       {"concat_same_tensor_twice", "concat_graph_input_then_relu", "concat_inner_axis"}) {
+  for (const char* name : {"concat_same_tensor_twice", "concat_inner_axis"}) {
     EXPECT_GT(copied(name), 0) << name;
   }
 }
