@@ -127,7 +127,7 @@ constexpr std::string_view kNumpysFunctions =
 // Whether the call comes from outside installed packages, at most `through` files that match.
 bool ScriptIsCalling(std::string_view through) {
   for (const StackFrame& frame : CurrentStack(through.empty() ? 1 : 16)) {
-    if (MatchesAny(frame.file, through) && !MatchesAny(frame.file, "*/tests/*")) continue;
+    if (MatchesAny(frame.file, through) && !MatchesAny(frame.file, "*/numpy/*/tests/*")) continue;
     return frame.file.find("-packages/") == std::string_view::npos;
   }
   return false;

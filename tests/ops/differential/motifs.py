@@ -525,7 +525,7 @@ def reshape(b, x):
     if kind == "flatten":
         return b.op("Flatten", x, axis=b.between(0, x.rank))
     if kind == "unsqueeze":
-        return b.op("Unsqueeze", x, b.ints([b.between(-x.rank - 1, x.rank)]))
+        return b.op("Unsqueeze", x, b.ints([b.between((-x.rank - 1) * (b.opset >= 11), x.rank)]))
     if kind == "squeeze":
         need(1 in x.shape)
         return b.op("Squeeze", x, b.ints([b.pick([i for i, d in enumerate(x.shape) if d == 1])]))
