@@ -24,6 +24,7 @@ constexpr int64_t kLanes = hn::MaxLanes(Floats());
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = kLanes == kWidestVector ? 4 : 2;
 constexpr uintptr_t kLineBytes = 64;
+constexpr uintptr_t kStreamLeadBytes = 1024;
 
 // The addresses that are yet to be prefetched.
 struct Ahead {
@@ -31,7 +32,12 @@ struct Ahead {
   uintptr_t end = 0;
 };
 
-// Adds `count` sums, fewer than a vector has, to the end of a row.
+// It may point past any object.
+HWY_INLINE void Fetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(*-int-to-ptr)
+}
+
+// Writes `count` sums to a row.
 HWY_NOINLINE void FinishRow(const float* sums, const float* bias, bool adds, float* y,
                             int64_t count) {
   for (int64_t i = 0; i < count; ++i) {
@@ -60,10 +66,7 @@ HWY_NOINLINE void MultiplyTile(const PanelProduct& product, int64_t row, int64_t
   ahead.next += fetch_step * product.depth;
   for (const float* const end = a + product.depth; a != end; ++a, b += b_stride) {
 #pragma GCC unroll 4
-    for (int i = 0; i < kFetches; ++i) {
-      // NOLINTNEXTLINE(performance-no-int-to-ptr): it may point past any object.
-      __builtin_prefetch(reinterpret_cast<const void*>(fetched + i * kLineBytes), 0, 2);
-    }
+    for (int i = 0; i < kFetches; ++i) Fetch(fetched + i * kLineBytes);
     fetched += fetch_step;
     hn::Vec<Floats> right[kVectors];
 #pragma GCC unroll 4
@@ -119,7 +122,58 @@ HWY_INLINE void MultiplyTileOf(int64_t rows, int64_t vectors, const PanelProduct
   MultiplyTile<kRows, kVectors>(product, row, column, ahead);
 }
 
+// Adds the terms of `kDepth` rows of `b` to sums that lie in memory.
+template <int kRows, int kDepth>
+HWY_INLINE void AddTerms(const PanelProduct& product, int64_t first, float (*sums)[kPanelWidth]) {
+  const Floats d;
+  hn::Vec<Floats> left[kRows][kDepth];
+#pragma GCC unroll 12
+  for (int at = 0; at < kRows * kDepth; ++at) {
+    const int i = at / kDepth, k = at % kDepth;
+    left[i][k] = hn::Set(d, product.a[i * product.a_stride + first + k]);
+  }
+  const float* const b = product.b + first * kPanelWidth;
+#pragma GCC unroll 8
+  for (int64_t j = 0; j < kPanelWidth; j += kLanes) {
+    // With one row the hardware keeps up by itself.
+    if constexpr (kRows > 1) Fetch(reinterpret_cast<uintptr_t>(b + j * kDepth) + kStreamLeadBytes);
+#pragma GCC unroll 6
+    for (int i = 0; i < kRows; ++i) {
+      auto sum = hn::Load(d, sums[i] + j);
+#pragma GCC unroll 2
+      for (int k = 0; k < kDepth; ++k) {
+        sum = hn::MulAdd(left[i][k], hn::LoadU(d, b + k * kPanelWidth + j), sum);
+      }
+      hn::Store(sum, d, sums[i] + j);
+    }
+  }
+}
+
+// A few rows wait on memory, which is half as fast again when it is read in order. Tiles that are
+// narrower than the panel would go over it several times.
+template <int kRows = kTileRows>
+void StreamPanel(const PanelProduct& given) {
+  if constexpr (kRows > 1) {
+    if (given.rows < kRows) return StreamPanel<kRows - 1>(given);
+  }
+  const PanelProduct product = given;  // No store can alias a copy.
+  HWY_ALIGN float sums[kRows][kPanelWidth] = {};
+  int64_t done = 0;
+  for (; done + 2 <= product.depth; done += 2) AddTerms<kRows, 2>(product, done, sums);
+  if (done < product.depth) AddTerms<kRows, 1>(product, done, sums);
+  for (int i = 0; i < kRows; ++i) {
+    FinishRow(sums[i], product.bias, product.adds, product.y + i * product.y_stride,
+              product.columns);
+  }
+}
+
 void MultiplyPanel(const PanelProduct& product) {
+  if constexpr (kTileVectors * kLanes < kPanelWidth) {
+    if (product.rows <= kTileRows && product.columns == kPanelWidth &&
+        product.b_stride == kPanelWidth) {
+      return StreamPanel(product);
+    }
+  }
   Ahead ahead;
   if (product.next != nullptr) {
     ahead.next = reinterpret_cast<uintptr_t>(product.next);
