@@ -204,6 +204,8 @@ HWY_INLINE Vector LoadCodes(const Panel& panel, int64_t row, int64_t column) {
 // One row, straight from the codes. Each block's scale and zero are applied to its sums.
 template <typename T>
 void MultiplyRowOf(const Panel& given, const float* x, float* y) {
+  // All the columns if their sums fit the registers, so that memory is read in order.
+  constexpr int kVectors = std::min<int64_t>(kPanelColumns / kLanes, 8);
   const Panel panel = given;
   const Full d;
   BlockTerms terms(panel);
@@ -211,14 +213,16 @@ void MultiplyRowOf(const Panel& given, const float* x, float* y) {
   for (int64_t block = 0, begin = 0; begin < panel.depth; ++block, begin += panel.block) {
     const int64_t end = std::min(begin + panel.block, panel.depth);
     terms.Load(panel, block);
-    for (int64_t column = 0; column < kPanelColumns; column += 4 * kLanes) {
-      Vector sums[4] = {hn::Zero(d), hn::Zero(d), hn::Zero(d), hn::Zero(d)};
+    for (int64_t column = 0; column < kPanelColumns; column += kVectors * kLanes) {
+      Vector sums[kVectors];
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) sums[v] = hn::Zero(d);
       Vector total = hn::Zero(d);
       const auto add = [&](int64_t row) HWY_ATTR __attribute__((always_inline)) {
         const Vector factor = hn::Set(d, x[row]);
         if constexpr (sizeof(T) == 1) total = hn::Add(total, factor);
-#pragma GCC unroll 4
-        for (int v = 0; v < 4; ++v) {
+#pragma GCC unroll 8
+        for (int v = 0; v < kVectors; ++v) {
           sums[v] = hn::MulAdd(factor, LoadCodes<T>(panel, row, column + v * kLanes), sums[v]);
         }
       };
@@ -231,8 +235,8 @@ void MultiplyRowOf(const Panel& given, const float* x, float* y) {
       } else {
         for (int64_t row = begin; row < end; ++row) add(row);
       }
-#pragma GCC unroll 4
-      for (int v = 0; v < 4; ++v) {
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) {
         const int64_t at = column + v * kLanes;
         const Vector sum = hn::NegMulAdd(total, hn::Load(d, terms.zeros + at), sums[v]);
         hn::StoreU(hn::MulAdd(sum, hn::Load(d, terms.scales + at), hn::LoadU(d, y + at)), d,
