@@ -59,9 +59,8 @@ HWY_INLINE int64_t MultiplyColumns(const Product& p, int64_t column) {
 
 void Multiply(const Product& product) {
   const Product p = product;  // No store can alias a copy.
-  int64_t column = 0;
-  if constexpr (kWidth == simd::kMaxLanes)
-    column = MultiplyColumns<4>(p, column);  // With 32 registers.
+  // As many as 32 registers allow, or 16.
+  int64_t column = MultiplyColumns<kWidth == simd::kMaxLanes ? 4 : 3>(p, 0);
   column = MultiplyColumns<1>(p, MultiplyColumns<2>(p, column));
   for (; column < p.columns; ++column) {
     for (int64_t row = 0; row < p.rows; ++row) {

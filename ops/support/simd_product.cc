@@ -40,6 +40,7 @@ HWY_INLINE void Fetch(uintptr_t address) {
 // Writes `count` sums to a row.
 HWY_NOINLINE void FinishRow(const float* sums, const float* bias, bool adds, float* y,
                             int64_t count) {
+#pragma omp simd
   for (int64_t i = 0; i < count; ++i) {
     const float sum = bias != nullptr ? sums[i] + bias[i] : sums[i];
     y[i] = adds ? sum + y[i] : sum;
