@@ -1,8 +1,10 @@
 // _IntegerProduct, on oneDNN's integer GEMM, and _PackIntegers, which readies its weights.
 //
 // Without VNNI that GEMM adds two neighbouring products in 16 bits, which saturates if two weights
-// of one sign sum to more than 128. So packing takes the excess off such weights and lists it, and
-// the kernel adds it back. Few trained weights have any, and the result is exact on every CPU.
+// of one sign sum to more than 128. So packing centres each column, takes the excess off such
+// weights and lists it, and the kernel adds it back. Few trained weights have any. If many do, they
+// stay as they are, and the source is multiplied in two halves that are too small to saturate.
+// Either way the result is exact on every CPU.
 #include <algorithm>
 #include <cstring>
 #include <numeric>
@@ -19,13 +21,24 @@ namespace {
 
 // y[m, n] = x[m, k] by the transpose of weights[n, k].
 absl::Status IntegerGemm(const uint8_t* x, const int8_t* weights, int32_t* y, int64_t m, int64_t k,
-                         int64_t n) {
+                         int64_t n, bool adds = false) {
   const int32_t offset = 0;
-  const dnnl_status_t status =
-      dnnl_gemm_u8s8s32('N', 'T', 'F', m, n, k, 1, x, k, 0, weights, k, 0, 0, y, n, &offset);
+  const dnnl_status_t status = dnnl_gemm_u8s8s32('N', 'T', 'F', m, n, k, 1, x, k, 0, weights, k, 0,
+                                                 adds ? 1 : 0, y, n, &offset);
   if (status == dnnl_success) return absl::OkStatus();
   return status == dnnl_out_of_memory ? absl::ResourceExhaustedError("out of memory")
                                       : absl::InternalError("oneDNN could not multiply integers");
+}
+
+// The same, for any weights. `half` has room for `x`.
+absl::Status IntegerGemmByHalves(const uint8_t* x, const int8_t* weights, int32_t* y, int64_t m,
+                                 int64_t k, int64_t n, uint8_t* half) {
+  for (const uint8_t bits : {0x7f, 0x80}) {
+#pragma omp simd
+    for (int64_t i = 0; i < m * k; ++i) half[i] = x[i] & bits;
+    ALIQUOT_RETURN_IF_ERROR(IntegerGemm(half, weights, y, m, k, n, /*adds=*/bits == 0x80));
+  }
+  return absl::OkStatus();
 }
 
 bool IntegerGemmSaturates() {
@@ -40,6 +53,9 @@ bool IntegerGemmSaturates() {
   return saturates;
 }
 
+// Adding back one excess takes about as long as the GEMM does for so many weights.
+constexpr int64_t kWeightsForOneExcess = 64;
+
 struct Excess {
   int32_t column;
   int32_t row;
@@ -49,25 +65,31 @@ struct Excess {
 // What makes the codes of this type signed.
 int SignShift(DType dtype) { return dtype == DType::kUint8 ? 128 : 0; }
 
-// Calls `keep(index, weight, excess)` on each signed weight of [n, k].
+// Calls `keep(index, weight, excess)` on each weight of one column of [n, k], and returns what it
+// has subtracted from them all. That leaves symmetric weights as they are, so they need no row
+// sums.
 template <typename Keep>
-void SplitWeights(const Tensor& weights, bool limit, const Keep& keep) {
+int SplitColumn(const Tensor& weights, int64_t column, bool limit, const Keep& keep) {
   constexpr int kMaxPair = 128;
+  constexpr int kCentreStep = 8;
   const int64_t k = weights.shape()[1];
-  const auto* bytes = reinterpret_cast<const uint8_t*>(weights.raw());
+  const auto* bytes = reinterpret_cast<const uint8_t*>(weights.raw()) + column * k;
   const int flip = SignShift(weights.dtype()) ^ 128;
-  for (int64_t first = 0, end = weights.elements(); first < end; first += k) {
-    int previous = 0;
-    for (int64_t i = first; i < first + k; ++i) {
-      const int weight = (bytes[i] ^ flip) - 128;
-      previous = limit ? std::clamp(weight + previous, -kMaxPair, kMaxPair) - previous : weight;
-      keep(i, previous, weight - previous);
-    }
+  int64_t sum = 0;
+  for (int64_t i = 0; limit && i < k; ++i) sum += (bytes[i] ^ flip) - 128;
+  const int centre = static_cast<int>(sum / k) / kCentreStep * kCentreStep;
+  int previous = 0;
+  for (int64_t i = 0; i < k; ++i) {
+    const int weight = (bytes[i] ^ flip) - 128 - centre;
+    const int code = std::clamp(weight, INT8_MIN, INT8_MAX);
+    previous = limit ? std::clamp(code + previous, -kMaxPair, kMaxPair) - previous : code;
+    keep(i, previous, weight - previous);
   }
+  return SignShift(weights.dtype()) + centre;
 }
 
 // From weights of [n, k] and their zero points, makes signed weights; the sum and the zero point of
-// each column, as [2, n]; and the excess, as [count, 3].
+// each column, as [2, n]; and the excess, as [count, 3], or as [0] if it is left in the weights.
 absl::StatusOr<Kernel> PreparePackIntegers(PrepareContext& node) {
   const auto& [dtype, shape, layout] = node.input(0);
   if (!IsByte(dtype)) return UnsupportedType(dtype);
@@ -79,35 +101,37 @@ absl::StatusOr<Kernel> PreparePackIntegers(PrepareContext& node) {
   const int64_t k = shape[1];
   const int64_t zeros = node.has_input(1) ? node.input(1).shape.elements() : 1;
   if (zeros != 1 && zeros != n) return Invalid(zeros, " zero points do not fit ", n, " columns");
-  const bool limit = node.attribute<int64_t>("limit") != 0;
   int64_t count = 0;
+  bool limit = node.attribute<int64_t>("limit") != 0;
   if (limit) {
     ALIQUOT_ASSIGN_OR_RETURN(const Tensor* weights, node.RequireValue(0));
-    SplitWeights(*weights, true, [&](int64_t, int, int excess) { count += excess != 0 ? 1 : 0; });
+    for (int64_t column = 0; column < n; ++column) {
+      SplitColumn(*weights, column, true,
+                  [&](int64_t, int, int excess) { count += excess != 0 ? 1 : 0; });
+    }
   }
+  const bool by_halves = count > n * k / kWeightsForOneExcess;
+  limit = limit && !by_halves;
   node.SetOutput(0, DType::kInt8, shape);
   node.SetOutput(1, DType::kInt32, {2, n});
-  node.SetOutput(2, DType::kInt32, {count, 3});
+  node.SetOutput(2, DType::kInt32, by_halves ? Shape{0} : Shape{count, 3});
   return Kernel([=](KernelContext& context) -> absl::Status {
     ALIQUOT_ASSIGN_OR_RETURN(Tensor * packed, context.ForwardInputOrAllocateOutput(0));
     for (const int i : {1, 2}) ALIQUOT_RETURN_IF_ERROR(context.AllocateOutput(i).status());
-    const Tensor& weights = context.input(0);
     int32_t* columns = context.output(1).data<int32_t>();
-    for (int64_t column = 0; column < n; ++column) {
-      columns[n + column] =
-          static_cast<int>(ParameterAt(context.input(1), column)) - SignShift(weights.dtype());
+    auto* next = reinterpret_cast<Excess*>(context.output(2).raw());
+    for (int32_t column = 0; column < n; ++column) {
+      int8_t* const codes = packed->data<int8_t>() + column * k;
+      int64_t sum = 0;
+      const int shift =
+          SplitColumn(context.input(0), column, limit, [&](int64_t i, int weight, int excess) {
+            codes[i] = static_cast<int8_t>(weight);
+            sum += weight + excess;
+            if (excess != 0) *next++ = {column, static_cast<int32_t>(i), excess};
+          });
+      columns[column] = static_cast<int32_t>(sum);
+      columns[n + column] = static_cast<int>(ParameterAt(context.input(1), column)) - shift;
     }
-    auto* codes = packed->data<int8_t>();
-    auto* const listed = reinterpret_cast<Excess*>(context.output(2).raw());
-    Excess* next = listed;
-    SplitWeights(weights, limit, [&](int64_t i, int weight, int excess) {
-      codes[i] = static_cast<int8_t>(weight);
-      if (excess != 0) *next++ = {static_cast<int32_t>(i / k), static_cast<int32_t>(i % k), excess};
-    });
-    for (int64_t column = 0; column < n; ++column, codes += k) {
-      columns[column] = static_cast<int32_t>(std::accumulate(codes, codes + k, int64_t{0}));
-    }
-    for (const Excess& each : std::span(listed, next)) columns[each.column] += each.amount;
     return absl::OkStatus();
   });
 }
@@ -174,7 +198,12 @@ struct IntegerKernel {
       const uint8_t* from = Stage(x, first, rows, zero, flip, scratch + staged_at);
       auto* sums = requantizes ? reinterpret_cast<int32_t*>(scratch + sums_at)
                                : reinterpret_cast<int32_t*>(y->raw()) + first * n;
-      if (!depthwise) ALIQUOT_RETURN_IF_ERROR(IntegerGemm(from, weights, sums, rows, k, n));
+      if (by_halves) {
+        auto* half = reinterpret_cast<uint8_t*>(scratch + half_at);
+        ALIQUOT_RETURN_IF_ERROR(IntegerGemmByHalves(from, weights, sums, rows, k, n, half));
+      } else if (!depthwise) {
+        ALIQUOT_RETURN_IF_ERROR(IntegerGemm(from, weights, sums, rows, k, n));
+      }
       ParallelFor(rows, n + width, [&](int64_t begin, int64_t end) {
         for (int64_t r = begin; r < end; ++r) {
           const uint8_t* codes = from + r * width;
@@ -242,9 +271,10 @@ struct IntegerKernel {
   int64_t band = 0;
   std::optional<Patches> patches;  // Absent where the source is the matrix.
   bool depthwise = false;
+  bool by_halves = false;
   bool requantizes = false;
   bool rectify = false;
-  size_t taps_at = 0, sums_at = 0, staged_at = 0;  // In the scratch.
+  size_t taps_at = 0, sums_at = 0, half_at = 0, staged_at = 0;  // In the scratch.
 };
 
 // Turns `shape` from that of the image into that of the output, but for its channels.
@@ -308,6 +338,7 @@ absl::StatusOr<Kernel> PrepareIntegerProduct(PrepareContext& node) {
                           .n = n,
                           .width = shape.empty() ? 0 : shape.back(),
                           .depthwise = node.attribute<int64_t>("group") > 1,
+                          .by_halves = node.input(kIntegerExcess).shape.rank() == 1,
                           .requantizes = node.has_input(kIntegerOutputZero),
                           .rectify = node.attribute<int64_t>("rectify") != 0};
   if (!node.attribute<Ints>("kernel_shape").empty()) {
@@ -333,7 +364,8 @@ absl::StatusOr<Kernel> PrepareIntegerProduct(PrepareContext& node) {
   const auto after = [](size_t at, int64_t words) { return RoundUp(at + 4 * words, kAlignment); };
   kernel.taps_at = after(0, 3 * n);
   kernel.sums_at = after(kernel.taps_at, kernel.depthwise ? k * n : 0);
-  kernel.staged_at = after(kernel.sums_at, kernel.requantizes ? kernel.band * n : 0);
+  kernel.half_at = after(kernel.sums_at, kernel.requantizes ? kernel.band * n : 0);
+  kernel.staged_at = kernel.half_at + (kernel.by_halves ? kernel.band * k : 0);
   const bool stages = kernel.patches || node.input(kIntegerSource).dtype == DType::kInt8;
   node.SetScratchBytes(kernel.staged_at + (stages ? kernel.band * kernel.width : 0));
   return Kernel(std::move(kernel));
