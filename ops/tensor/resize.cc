@@ -59,7 +59,7 @@ struct Axis {
       case Transform::kHalfPixel:
         return centre - 0.5;
       case Transform::kHalfPixelSymmetric:
-        return from * (1 - to / exact_to) / 2 + centre - 0.5;
+        return last / 2 + (index - (to - 1) / 2.0) * from / exact_to;
       case Transform::kPytorchHalfPixel:
         return to > 1 ? centre - 0.5 : 0;
       case Transform::kTfHalfPixel:

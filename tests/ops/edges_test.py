@@ -2,9 +2,11 @@
 processes that are short of threads, instructions or addresses."""
 
 import json
+import math
 import os
 import resource
 import subprocess
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -401,3 +403,34 @@ def test_a_memory_limit_judges_the_plan_that_knows_a_fed_axis(command):
     ]
     command.save(nodes, np.int64([1]), w=ones(256, 256))
     assert (command.run("--memory-limit=160K") == 256).all()
+
+
+@pytest.mark.parametrize("rounding", [math.floor, math.ceil])
+def test_a_symmetric_resize_is_exact_where_it_falls_on_an_element(command, rounding):
+    size, scale = 37, Fraction(3, 2)
+    resize = node(
+        "Resize",
+        ["x", "", "scales"],
+        ["y"],
+        nearest_mode=rounding.__name__,
+        coordinate_transformation_mode="half_pixel_symmetric",
+    )
+    x = np.arange(size, dtype=np.float32)
+    y = command.save([resize], x, opset=19, scales=np.float32([scale])).run()
+    offset = Fraction(size, 2) * (1 - len(y) / (size * scale))
+    half = Fraction(1, 2)
+    assert y.tolist() == [rounding(offset + (i + half) / scale - half) for i in range(55)]
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize(("zero", "spread"), [(128, 20), (30, 8), (220, 25), (128, 1000)])
+def test_integer_weights_are_exact_and_small_whatever_their_codes(command, isa, zero, spread):
+    """Without VNNI, codes that are far from 128 saturate unless packing sees to it."""
+    w = np.clip(zero + spread * normal(512, 300), 0, 255).astype(np.uint8)
+    x = np.clip(200 + 100 * normal(9, 512), 0, 255).astype(np.uint8)
+    product = node("MatMulInteger", ["x", "w", "x_zero", "w_zero"], ["y"])
+    command.save([product], x, w=w, x_zero=np.uint8(3), w_zero=np.uint8(zero))
+    wanted = (x.astype(int) - 3) @ (w.astype(int) - zero)
+    np.testing.assert_array_equal(command.run(ONEDNN_MAX_CPU_ISA=isa), wanted)
+    report = json.loads(command.call("--json", ONEDNN_MAX_CPU_ISA=isa).stdout)
+    assert report["weight_bytes"] < 1.25 * w.nbytes

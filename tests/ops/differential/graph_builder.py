@@ -87,8 +87,7 @@ def is_well_formed(case):
     except onnx.shape_inference.InferenceError:
         return False
     dims = [d for v in [*graph.value_info, *graph.output] for d in v.type.tensor_type.shape.dim]
-    sizes = [d.dim_value for d in dims if d.HasField("dim_value")]
-    return all(sizes) and all(a.size for a in case.feeds.values())
+    return all(d.dim_value > 0 for d in dims if d.HasField("dim_value"))
 
 
 class Misfit(Exception):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import tempfile
 
 import aliquot
@@ -138,9 +139,12 @@ class Trial:
         before = [a.tobytes() for a in feeds.values()]
         try:
             outputs = model.run(feeds)
-        except (ValueError, NotImplementedError):
+        except (ValueError, NotImplementedError) as error:
             # The peer lets some empty tensors pass that ONNX does not.
-            if feeds is self.case.feeds or is_well_formed(self.case._replace(feeds=feeds)):
+            joins_empty = re.search(r"cannot join .*[\[ ]0[],]", str(error))
+            if feeds is self.case.feeds or (
+                not joins_empty and is_well_formed(self.case._replace(feeds=feeds))
+            ):
                 raise
             return 0
         if before != [a.tobytes() for a in feeds.values()]:

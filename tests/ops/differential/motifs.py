@@ -349,7 +349,8 @@ def resize(b, x):
         "mode": mode,
         "coordinate_transformation_mode": b.pick(
             [None, "asymmetric", "align_corners", "pytorch_half_pixel"]
-            + ["half_pixel_symmetric"] * (b.opset >= 19)
+            # It falls exactly between two elements so often that the peer's rounding decides.
+            + ["half_pixel_symmetric"] * (b.opset >= 19 and mode != "nearest")
         ),
     }
     if mode == "nearest":
@@ -357,7 +358,10 @@ def resize(b, x):
     elif b.opset >= 18 and b.chance(0.15):
         attributes["antialias"] = 1
     if mode == "cubic":
-        attributes.update(exclude_outside=b.between(0, 1), cubic_coeff_a=b.pick([None, -0.5]))
+        # The peer multiplies what it excludes by zero, which turns infinity into NaN.
+        attributes.update(
+            exclude_outside=b.between(0, 1) * (not b.special), cubic_coeff_a=b.pick([None, -0.5])
+        )
     front = 2
     if b.opset >= 18 and b.chance(0.15):
         attributes["axes"], front = [2, 3], 0
