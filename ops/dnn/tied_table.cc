@@ -94,15 +94,42 @@ bool Transposes(const Node& node, bool swaps) {
   return swaps ? order.empty() || order == Ints{1, 0} : order == Ints{0, 1};
 }
 
+// The Cast or DequantizeLinear that makes this value of narrow weights, which HoldNarrowWeights has
+// kept from being folded; otherwise null.
+const Node* WidenerOf(const std::vector<Node>& nodes, const internal::GraphIndex& index,
+                      ValueId value) {
+  const Node* node = index.producer(value) >= 0 ? &nodes[index.producer(value)] : nullptr;
+  const bool widens = node != nullptr && (node->op == "Cast" || node->op == "DequantizeLinear");
+  return widens && !node->after.empty() && !node->inputs.empty() ? node : nullptr;
+}
+
+// So that a product and a Gather meet at the narrow table.
+void TransposeBeforeWidening(Rewriter& at) {
+  const Node* widener = Transposes(at.node(), true) && at.input(0) != kNoValue
+                            ? WidenerOf(at.nodes(), at.index(), at.input(0))
+                            : nullptr;
+  if (widener == nullptr || at.constant(widener->inputs[0]).shape().rank() != 2 ||
+      (widener->inputs.size() > 1 && at.constant(widener->inputs[1]).elements() != 1)) {
+    return;
+  }
+  Node moved = *widener;
+  moved.inputs[0] = at.Add("Transpose", {moved.inputs[0]});
+  moved.outputs = at.node().outputs;
+  at.node() = std::move(moved);
+}
+
 }  // namespace
 
 absl::Status GatherFromProducts(Graph& graph, const ModelOptions& /*options*/) {
+  ALIQUOT_RETURN_IF_ERROR(Rewrite(graph, TransposeBeforeWidening));
   // Each constant that a product reads: the value that it reads, and whether that is transposed.
   std::map<ValueId, std::pair<ValueId, bool>> factors;
   const internal::GraphIndex index(graph);
   for (const Node& node : graph.nodes) {
     if (node.op != "MatMul" || node.inputs.size() != 2 || node.inputs[1] == kNoValue) continue;
-    ValueId source = node.inputs[1];
+    const Node* widener = WidenerOf(graph.nodes, index, node.inputs[1]);
+    const ValueId factor = widener != nullptr ? widener->inputs[0] : node.inputs[1];
+    ValueId source = factor;
     bool swapped = false;
     while (source != kNoValue && index.producer(source) >= 0) {
       const Node& producer = graph.nodes[index.producer(source)];
@@ -114,7 +141,7 @@ absl::Status GatherFromProducts(Graph& graph, const ModelOptions& /*options*/) {
       source = producer.inputs[0];
     }
     if (source != kNoValue && graph.values[source].constant) {
-      factors.try_emplace(source, node.inputs[1], swapped);
+      factors.try_emplace(source, factor, swapped);
     }
   }
   if (factors.empty()) return absl::OkStatus();

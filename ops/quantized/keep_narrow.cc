@@ -45,6 +45,7 @@ class Narrower {
   void Visit(Rewriter& at) {
     Node& node = at.node();
     if (node.attributes.Find(kHeld) != nullptr) return Note(at);
+    if (node.op == "_GatherPanels") PackNarrowTable(at);
     const auto is_narrow = [&](ValueId value) { return weights_.contains(value); };
     if (std::ranges::none_of(node.inputs, is_narrow)) return;
     Expansion to(at);
@@ -59,6 +60,14 @@ class Narrower {
   }
 
  private:
+  // As Multiply does, so the two share the panels.
+  static void PackNarrowTable(Rewriter& at) {
+    const Tensor table = at.constant(at.input(0));
+    if (table.shape().rank() != 2 || !(IsHalf(table.dtype()) || IsByte(table.dtype()))) return;
+    Expansion to(at);
+    at.node().inputs[0] = ToPanels(to, to[0], table.shape()[0], table.shape()[1], false);
+  }
+
   // Constants and held values are all that have types.
   void Note(Rewriter& at) {
     const Node& node = at.node();

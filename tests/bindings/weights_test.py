@@ -131,6 +131,27 @@ def test_a_table_that_the_file_repeats_transposed_is_never_held_twice(run, decod
     assert np.array_equal(np.load(tmp_path / "y.npy"), table[[-1, 7]] @ head)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "nodes"),
+    [
+        ("float16", "rows = Gather(table, ids) head = Transpose(table) y = MatMul(rows, head)"),
+        ("float16", "rows = Gather(table, ids) y = Gemm <transB = 1> (rows, table)"),
+        (
+            "int8",
+            """codes = Gather(table, ids) rows = DequantizeLinear(codes, one)
+            wide = DequantizeLinear(table, one) head = Transpose(wide) y = MatMul(rows, head)""",
+        ),
+    ],
+)
+def test_a_narrow_table_that_is_tied_is_held_once(tmp_path, dtype, nodes):
+    text = f"(int64[2] ids) => (float[2, ?] z) {{ {nodes} z = Cast <to = 1> (y) }}"
+    table = integers(3000, 50)
+    weights = {"table": table.astype(dtype), "one": np.array(1, np.float32)}
+    outputs = aliquot.Model(save(tmp_path / "tied.onnx", text, weights)).run({"ids": [-1, 7]})
+    assert np.array_equal(outputs["z"], table[[-1, 7]] @ table.T)
+    assert outputs.stats.weight_bytes < 1.3 * weights["table"].nbytes
+
+
 def test_branches_that_share_their_weights_never_hold_them_twice(run, decoder, tmp_path):
     text = """(int64[2] ids, bool c) => (float[2, ?] y) { y = If(c) <
         then_branch = a () => (float[2, ?] p) { u = Gather(table, ids) p = MatMul(u, head) },
