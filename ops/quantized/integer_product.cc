@@ -41,6 +41,22 @@ absl::Status IntegerGemmByHalves(const uint8_t* x, const int8_t* weights, int32_
   return absl::OkStatus();
 }
 
+// The same again, for so few rows that oneDNN would spend its time on packing the weights. `wide`
+// has room for `x`.
+void MultiplyFewRows(const uint8_t* x, const int8_t* weights, int32_t* y, int64_t m, int64_t k,
+                     int64_t n, int16_t* wide) {
+  constexpr int64_t kColumnsInCache = 8;
+  std::copy_n(x, m * k, wide);
+  ParallelFor(n, m * k / 8, [&](int64_t begin, int64_t end) {
+    for (int64_t first = begin; first < end; first += kColumnsInCache) {
+      for (int64_t row = 0; row < m; ++row) {
+        narrow::DotRows(wide + row * k, weights + first * k, k, y + row * n + first,
+                        std::min(kColumnsInCache, end - first));
+      }
+    }
+  });
+}
+
 bool IntegerGemmSaturates() {
   static const bool saturates = [] {
     constexpr int kSize = 64;
@@ -55,6 +71,7 @@ bool IntegerGemmSaturates() {
 
 // Adding back one excess takes about as long as the GEMM does for so many weights.
 constexpr int64_t kWeightsForOneExcess = 64;
+constexpr int64_t kFewIntegerRows = 3;
 
 struct Excess {
   int32_t column;
@@ -89,7 +106,9 @@ int SplitColumn(const Tensor& weights, int64_t column, bool limit, const Keep& k
 }
 
 // From weights of [n, k] and their zero points, makes signed weights; the sum and the zero point of
-// each column, as [2, n]; and the excess, as [count, 3], or as [0] if it is left in the weights.
+// each column, as [2, n]; and the excess, or a tensor of [0, 0] if it is left in the weights.
+// The list is flat, so that its sizes do not come to equal one length of a text after another,
+// which would keep a plan from being resized.
 absl::StatusOr<Kernel> PreparePackIntegers(PrepareContext& node) {
   const auto& [dtype, shape, layout] = node.input(0);
   if (!IsByte(dtype)) return UnsupportedType(dtype);
@@ -114,7 +133,7 @@ absl::StatusOr<Kernel> PreparePackIntegers(PrepareContext& node) {
   limit = limit && !by_halves;
   node.SetOutput(0, DType::kInt8, shape);
   node.SetOutput(1, DType::kInt32, {2, n});
-  node.SetOutput(2, DType::kInt32, by_halves ? Shape{0} : Shape{count, 3});
+  node.SetOutput(2, DType::kInt32, by_halves ? Shape{0, 0} : Shape{3 * count});
   return Kernel([=](KernelContext& context) -> absl::Status {
     ALIQUOT_ASSIGN_OR_RETURN(Tensor * packed, context.ForwardInputOrAllocateOutput(0));
     for (const int i : {1, 2}) ALIQUOT_RETURN_IF_ERROR(context.AllocateOutput(i).status());
@@ -198,12 +217,8 @@ struct IntegerKernel {
       const uint8_t* from = Stage(x, first, rows, zero, flip, scratch + staged_at);
       auto* sums = requantizes ? reinterpret_cast<int32_t*>(scratch + sums_at)
                                : reinterpret_cast<int32_t*>(y->raw()) + first * n;
-      if (by_halves) {
-        auto* half = reinterpret_cast<uint8_t*>(scratch + half_at);
-        ALIQUOT_RETURN_IF_ERROR(IntegerGemmByHalves(from, weights, sums, rows, k, n, half));
-      } else if (!depthwise) {
-        ALIQUOT_RETURN_IF_ERROR(IntegerGemm(from, weights, sums, rows, k, n));
-      }
+      if (!depthwise)
+        ALIQUOT_RETURN_IF_ERROR(Multiply(from, weights, sums, rows, scratch + spare_at));
       ParallelFor(rows, n + width, [&](int64_t begin, int64_t end) {
         for (int64_t r = begin; r < end; ++r) {
           const uint8_t* codes = from + r * width;
@@ -220,6 +235,20 @@ struct IntegerKernel {
       });
     }
     return absl::OkStatus();
+  }
+
+  bool has_few_rows() const { return m <= kFewIntegerRows; }
+  int64_t spare_bytes() const { return (has_few_rows() ? 2 : by_halves ? 1 : 0) * band * k; }
+
+  absl::Status Multiply(const uint8_t* x, const int8_t* weights, int32_t* y, int64_t rows,
+                        std::byte* spare) const {
+    if (has_few_rows()) {
+      MultiplyFewRows(x, weights, y, rows, k, n, reinterpret_cast<int16_t*>(spare));
+      return absl::OkStatus();
+    }
+    return by_halves
+               ? IntegerGemmByHalves(x, weights, y, rows, k, n, reinterpret_cast<uint8_t*>(spare))
+               : IntegerGemm(x, weights, y, rows, k, n);
   }
 
   // Fills the start of the scratch.
@@ -274,7 +303,7 @@ struct IntegerKernel {
   bool by_halves = false;
   bool requantizes = false;
   bool rectify = false;
-  size_t taps_at = 0, sums_at = 0, half_at = 0, staged_at = 0;  // In the scratch.
+  size_t taps_at = 0, sums_at = 0, spare_at = 0, staged_at = 0;  // In the scratch.
 };
 
 // Turns `shape` from that of the image into that of the output, but for its channels.
@@ -338,7 +367,7 @@ absl::StatusOr<Kernel> PrepareIntegerProduct(PrepareContext& node) {
                           .n = n,
                           .width = shape.empty() ? 0 : shape.back(),
                           .depthwise = node.attribute<int64_t>("group") > 1,
-                          .by_halves = node.input(kIntegerExcess).shape.rank() == 1,
+                          .by_halves = node.input(kIntegerExcess).shape.rank() == 2,
                           .requantizes = node.has_input(kIntegerOutputZero),
                           .rectify = node.attribute<int64_t>("rectify") != 0};
   if (!node.attribute<Ints>("kernel_shape").empty()) {
@@ -364,8 +393,8 @@ absl::StatusOr<Kernel> PrepareIntegerProduct(PrepareContext& node) {
   const auto after = [](size_t at, int64_t words) { return RoundUp(at + 4 * words, kAlignment); };
   kernel.taps_at = after(0, 3 * n);
   kernel.sums_at = after(kernel.taps_at, kernel.depthwise ? k * n : 0);
-  kernel.half_at = after(kernel.sums_at, kernel.requantizes ? kernel.band * n : 0);
-  kernel.staged_at = kernel.half_at + (kernel.by_halves ? kernel.band * k : 0);
+  kernel.spare_at = after(kernel.sums_at, kernel.requantizes ? kernel.band * n : 0);
+  kernel.staged_at = kernel.spare_at + kernel.spare_bytes();
   const bool stages = kernel.patches || node.input(kIntegerSource).dtype == DType::kInt8;
   node.SetScratchBytes(kernel.staged_at + (stages ? kernel.band * kernel.width : 0));
   return Kernel(std::move(kernel));

@@ -154,6 +154,27 @@ int32_t SumBytes(const uint8_t* x, int64_t count) {
   return static_cast<int32_t>(sum);
 }
 
+void DotRows(const int16_t* x, const int8_t* rows, int64_t length, int32_t* y, int64_t count) {
+  for (int64_t row = 0; row < count; ++row, rows += length) {
+    uint32_t sum = 0;
+    int64_t i = 0;
+#if HWY_TARGET != HWY_SCALAR
+    const hn::RebindToSigned<Full> d;
+    const hn::Repartition<int16_t, Full> pairs;
+    const hn::Rebind<int8_t, decltype(pairs)> bytes;
+    auto some = hn::Zero(d), others = hn::Zero(d);
+#pragma GCC unroll 4
+    for (; i + 2 * kLanes <= length; i += 2 * kLanes) {
+      const auto weights = hn::PromoteTo(pairs, hn::LoadU(bytes, rows + i));
+      some = hn::ReorderWidenMulAccumulate(d, hn::LoadU(pairs, x + i), weights, some, others);
+    }
+    sum = hn::GetLane(hn::SumOfLanes(d, hn::Add(some, others)));
+#endif
+    for (; i < length; ++i) sum += x[i] * rows[i];
+    y[row] = static_cast<int32_t>(sum);
+  }
+}
+
 void SumTaps(const uint8_t* x, const int32_t* weights, int64_t taps, int32_t* y, int64_t channels) {
   ForEachLanes(channels, [=](auto d, int64_t i) HWY_ATTR {
     const hn::RebindToSigned<decltype(d)> integers;
@@ -304,6 +325,7 @@ HWY_EXPORT(Quantize);
 HWY_EXPORT(ExtendRange);
 HWY_EXPORT(FinishRow);
 HWY_EXPORT(SumBytes);
+HWY_EXPORT(DotRows);
 HWY_EXPORT(SumTaps);
 HWY_EXPORT(MultiplyRow);
 HWY_EXPORT(WidenRows);
@@ -327,6 +349,10 @@ void FinishRow(const RowTerms& terms, int32_t row_sum, int32_t* row, int64_t cou
 
 int32_t SumBytes(const uint8_t* x, int64_t count) {
   return HWY_DYNAMIC_DISPATCH(SumBytes)(x, count);
+}
+
+void DotRows(const int16_t* x, const int8_t* rows, int64_t length, int32_t* y, int64_t count) {
+  HWY_DYNAMIC_DISPATCH(DotRows)(x, rows, length, y, count);
 }
 
 void SumTaps(const uint8_t* x, const int32_t* weights, int64_t taps, int32_t* y, int64_t channels) {

@@ -38,6 +38,9 @@ void FinishRow(const RowTerms& terms, int32_t row_sum, int32_t* row, int64_t cou
 
 int32_t SumBytes(const uint8_t* x, int64_t count);
 
+// y[r] = the dot product of x with row r, of `count` dense rows.
+void DotRows(const int16_t* x, const int8_t* rows, int64_t length, int32_t* y, int64_t count);
+
 // y[c] = the sum over taps t of x[t][c] * weights[t][c].
 void SumTaps(const uint8_t* x, const int32_t* weights, int64_t taps, int32_t* y, int64_t channels);
 

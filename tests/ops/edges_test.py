@@ -424,10 +424,11 @@ def test_a_symmetric_resize_is_exact_where_it_falls_on_an_element(command, round
 
 @pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.parametrize(("zero", "spread"), [(128, 20), (30, 8), (220, 25), (128, 1000)])
-def test_integer_weights_are_exact_and_small_whatever_their_codes(command, isa, zero, spread):
+@pytest.mark.parametrize("rows", [2, 9])
+def test_integer_weights_are_exact_and_small_whatever_their_codes(command, isa, zero, spread, rows):
     """Without VNNI, codes that are far from 128 saturate unless packing sees to it."""
     w = np.clip(zero + spread * normal(512, 300), 0, 255).astype(np.uint8)
-    x = np.clip(200 + 100 * normal(9, 512), 0, 255).astype(np.uint8)
+    x = np.clip(200 + 100 * normal(rows, 512), 0, 255).astype(np.uint8)
     product = node("MatMulInteger", ["x", "w", "x_zero", "w_zero"], ["y"])
     command.save([product], x, w=w, x_zero=np.uint8(3), w_zero=np.uint8(zero))
     wanted = (x.astype(int) - 3) @ (w.astype(int) - zero)
