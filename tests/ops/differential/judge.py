@@ -11,6 +11,10 @@ import onnxruntime
 from graph_builder import BOOL, DATA, F32, F64, PARAMETER, is_well_formed
 from onnx.reference import ReferenceEvaluator
 
+# Other feeds may make a graph invalid, in ways that ONNX's inference does not see: an empty part of
+# a Concat has the wrong shape, or a window is larger than its image.
+PEER_ALONE_ALLOWS = r"cannot join .*[\[ ]0[],]|the window spans"
+
 
 class Fault(Exception):
     """A verdict and its detail."""
@@ -140,10 +144,9 @@ class Trial:
         try:
             outputs = model.run(feeds)
         except (ValueError, NotImplementedError) as error:
-            # The peer lets some empty tensors pass that ONNX does not.
-            joins_empty = re.search(r"cannot join .*[\[ ]0[],]", str(error))
+            is_excused = re.search(PEER_ALONE_ALLOWS, str(error))
             if feeds is self.case.feeds or (
-                not joins_empty and is_well_formed(self.case._replace(feeds=feeds))
+                not is_excused and is_well_formed(self.case._replace(feeds=feeds))
             ):
                 raise
             return 0
