@@ -93,7 +93,7 @@ void RegisterProducts();
 void RegisterTiedTables();
 std::string DescribePacking();
 
-NodePass FoldAffineIntoConv;
+GraphPass FoldAffineIntoConvs;
 NodePass FuseEpilogue;
 NodePass FusePatterns;
 GraphPass GatherFromProducts;
@@ -205,7 +205,7 @@ void RegisterPasses() {
 
       {"inline-constant-branches", kSimplify, -110, control::InlineDecidedBranches},
       {"simplify-bodies", kSimplify, -100, control::SimplifyBodies},
-      {"fold-affine-into-conv", kSimplify, 0, OnEachNode(dnn::FoldAffineIntoConv)},
+      {"fold-affine-into-conv", kSimplify, 0, dnn::FoldAffineIntoConvs},
       {"keep-weights-narrow", kSimplify, 1, KeepWeightsNarrow},
       {"keep-channels-last", kSimplify, 2, KeepChannelsLast},
       {"fuse-integer-products", kSimplify, 3, OnEachNode(FuseIntegerProducts)},

@@ -1,10 +1,13 @@
 // Puts constant weights into oneDNN's layouts, once, at load. The passes only add ordinary nodes on
 // the weights; constant folding runs them, and lets go of each original as soon as it is packed.
 #include <algorithm>
+#include <cmath>
 
+#include "aliquot/runtime/model.h"
 #include "ops/dnn/onednn.h"
 #include "ops/support/rewriter.h"
 #include "ops/support/support.h"
+#include "runtime/compile/phases.h"
 
 // After simd.h, which chooses the targets.
 #include <hwy/targets.h>
@@ -143,28 +146,59 @@ void PackTiedTable(Rewriter& at) {
   if (shape) at.node().inputs[0] = PackPanels(at, at.input(0), *shape);
 }
 
+// A constant of finite floats, one for each channel of the images that it broadcasts to.
+bool IsPerChannel(const Rewriter& at, ValueId value, int64_t channels) {
+  const Tensor tensor = at.constant(value);
+  const std::span<const float> values = tensor.values<float>();
+  return (tensor.shape() == Shape{channels, 1, 1} || tensor.shape() == Shape{1, channels, 1, 1}) &&
+         !values.empty() && std::ranges::all_of(values, [](float x) { return std::isfinite(x); });
+}
+
+// Takes a batch norm into the convolution before it; or a Mul or an Add, as frozen ones are
+// written.
+bool FoldIntoConv(Rewriter& at) {
+  const std::string& op = at.node().op;
+  if (op != "_Affine" && op != "Mul" && op != "Add") return false;
+  const int side = op != "_Affine" && at.constant(at.input(0)) ? 1 : 0;
+  const Node* conv = at.SoleProducer(at.input(side), "Conv");
+  const std::optional<Shape> shape =
+      conv != nullptr ? WeightsShape(at, conv->inputs[1], 4) : std::nullopt;
+  if (!shape || !HasPlainBias(at, *conv, (*shape)[0])) return false;
+  const Shape channels = {(*shape)[0]};
+  ValueId weights = conv->inputs[1], scale = kNoValue, shift = kNoValue;
+  if (op == "_Affine") {
+    scale = at.input(1);
+    shift = at.input(2);
+    if (WeightsShape(at, scale, 1) != channels || WeightsShape(at, shift, 1) != channels) {
+      return false;
+    }
+  } else {
+    const bool copies_weights = op == "Mul" && at.index().sole_reader(weights) < 0;
+    if (copies_weights || !IsPerChannel(at, at.input(1 - side), channels[0])) return false;
+    (op == "Mul" ? scale : shift) = at.Reshape(at.input(1 - side), channels);
+  }
+  ValueId bias = conv->inputs.size() > 2 ? conv->inputs[2] : kNoValue;
+  if (scale != kNoValue) {
+    weights = at.Add("Mul", {weights, at.Reshape(scale, {channels[0], 1, 1, 1})});
+    if (bias != kNoValue) bias = at.Add("Mul", {bias, scale});
+  }
+  if (shift != kNoValue) bias = bias != kNoValue ? at.Add("Add", {bias, shift}) : shift;
+  at.node().name = conv->name;
+  at.Finish("Conv", {conv->inputs[0], weights, bias}, conv->attributes);
+  return true;
+}
+
 }  // namespace
 
-void FoldAffineIntoConv(Rewriter& at) {
-  if (at.node().op != "_Affine") return;
-  const Node* conv = at.SoleProducer(at.input(0), "Conv");
-  if (conv == nullptr) return;
-  const std::optional<Shape> shape = WeightsShape(at, conv->inputs[1], 4);
-  if (!shape) return;
-  const Shape channels = {(*shape)[0]};
-  const ValueId scale = at.input(1);
-  ValueId shift = at.input(2);
-  if (WeightsShape(at, scale, 1) != channels || WeightsShape(at, shift, 1) != channels ||
-      !HasPlainBias(at, *conv, channels[0])) {
-    return;
+// A round takes one node into each convolution, whose weights must then be folded for the next.
+absl::Status FoldAffineIntoConvs(Graph& graph, const ModelOptions& options) {
+  constexpr int kMostRounds = 3;
+  bool folded = true;
+  for (int round = 0; round < kMostRounds && std::exchange(folded, false); ++round) {
+    if (round > 0) ALIQUOT_RETURN_IF_ERROR(internal::Settle(graph, options.threads));
+    ALIQUOT_RETURN_IF_ERROR(Rewrite(graph, [&](Rewriter& at) { folded |= FoldIntoConv(at); }));
   }
-  const ValueId weights =
-      at.Add("Mul", {conv->inputs[1], at.Reshape(scale, {channels[0], 1, 1, 1})});
-  if (conv->inputs.size() > 2 && conv->inputs[2] != kNoValue) {
-    shift = at.Add("Add", {at.Add("Mul", {conv->inputs[2], scale}), shift});
-  }
-  at.node().name = conv->name;
-  at.Finish("Conv", {conv->inputs[0], weights, shift}, conv->attributes);
+  return absl::OkStatus();
 }
 
 std::string DescribePacking() {

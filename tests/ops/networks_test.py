@@ -121,6 +121,13 @@ def test_transposed_convolutions(tmp_path, size, blocked):
     assert ("_PixelShuffle" in net.check(y)["ops"]) == blocked
 
 
+def test_a_frozen_batch_norm_is_folded_into_its_convolution(tmp_path):
+    net = Net(tmp_path, (1, 20, 9, 7))
+    scaled = net.Mul(net.conv("x", 20, 37, 3), net.weights(1, 37, 1, 1))
+    ops = net.check(net.Relu(net.Add(net.weights(37, 1, 1), scaled)))["ops"]
+    assert ops["_Conv"] == 1 and not ops.keys() & {"Mul", "Add", "Relu"}
+
+
 def test_images_stay_blocked_between_convolutions(tmp_path):
     net = Net(tmp_path, (1, 3, 19, 17))
     x = net.Clip(net.norm(net.conv("x", 3, 20, 3), 20), 0.0, 6.0)
