@@ -66,9 +66,9 @@ absl::StatusOr<Specialization> Specialize(const Graph& source, std::span<const F
     ALIQUOT_RETURN_IF_ERROR(RunPhase(Phase::kCut, graph, options));
     if (sizes() != uncut) kept = nullptr;
   }
-  // This plan gives way to one that knows those inputs' contents, which may well need less.
+  // This plan gives way to ones that know those contents, which may well need less.
   ModelOptions limits = options;
-  if (!made.open_ends.inputs.empty()) limits.memory_limit.reset();
+  if (!made.open_ends.inputs.empty() || !made.open_ends.values.empty()) limits.memory_limit.reset();
   ALIQUOT_ASSIGN_OR_RETURN(made.program, Compile(std::move(graph), limits,
                                                  options.memory_limit ? 0 : allowance.free_bytes));
   made.program->source = &source;

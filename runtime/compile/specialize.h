@@ -22,7 +22,7 @@ struct Specialization {
 absl::Status ApplyForms(Graph& graph, std::span<const FeedForm> forms);
 
 // `source` is past the passes that need no shapes. Without an allowance, it is cut as the options
-// say.
+// say. A plan with open ends may be past the limit, which is left to whoever runs it.
 absl::StatusOr<Specialization> Specialize(const Graph& source, std::span<const FeedForm> forms,
                                           const ModelOptions& options, const Allowance& allowance);
 

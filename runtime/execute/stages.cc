@@ -234,15 +234,17 @@ void AddEarlierStages(const StepStats& earlier, StepStats& stage) {
   stage.plan_ms += earlier.plan_ms;
 }
 
+}  // namespace
+
 absl::Status CheckStageLimit(size_t needed, size_t outside, const ModelOptions& options) {
   if (!options.memory_limit || needed <= *options.memory_limit) return absl::OkStatus();
   return absl::ResourceExhaustedError(
       Text("the step needs at least ", needed, " bytes, past the memory limit of ",
-           *options.memory_limit, ". Of those, ", outside,
-           " are outside the arena, because shapes depend on values"));
+           *options.memory_limit,
+           outside == 0 ? ""
+                        : Text(". Of those, ", outside,
+                               " are outside the arena, because shapes depend on values")));
 }
-
-}  // namespace
 
 struct Stages::Stage {
   size_t index = 0;

@@ -57,4 +57,7 @@ class Stages {
   std::vector<std::unique_ptr<Stage>> stages_ ALIQUOT_GUARDED_BY(mutex_);
 };
 
+// Fails if a plan with open ends, or a stage, is past the limit. `outside` is part of `needed`.
+absl::Status CheckStageLimit(size_t needed, size_t outside, const ModelOptions& options);
+
 }  // namespace aliquot::internal

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "runtime/compile/phases.h"
+#include "runtime/execute/stages.h"
 #include "runtime/graph/dim_names.h"
 #include "runtime/state/contents.h"
 #include "scoped/storage.h"
@@ -171,7 +172,10 @@ absl::StatusOr<StatePlan> StateContents::Plan(const Feeds& feeds) const {
   ALIQUOT_RETURN_IF_ERROR(FitEmptyCaches(carrying, sizes, model.inputs, plan.inputs));
   absl::StatusOr<Planned> planned =
       model.plans.For(carrying.graph, plan.Operands(), model.arenas.largest_bytes());
-  if (!planned.ok()) return model.total_limit.Explain(planned.status());
+  const absl::Status fits = planned.ok()
+                                ? CheckStageLimit(planned->program->arena_bytes, 0, model.options)
+                                : planned.status();
+  if (!fits.ok()) return model.total_limit.Explain(fits);
   plan.planned = *std::move(planned);
   return plan;
 }

@@ -179,6 +179,20 @@ def test_what_follows_a_count_is_planned(serve):
         assert step(x=x).unplanned_bytes <= 16 * x.size + 256
 
 
+def test_a_limit_counts_the_stages_and_not_the_graph_before_it_is_parted(serve):
+    text = """(float[n, 16] x, bool[n] keep, int64[n] ids) => (float[?, 16] y) {
+        kept = Compress <axis = 0> (x, keep)
+        rows = Gather(table, ids)
+        y = Add(kept, rows)
+    }"""
+    weights = {"table": floats(50, 16)}
+    feeds = {"x": floats(4000, 16), "keep": np.ones(4000, bool), "ids": np.arange(4000) % 50}
+    least = serve(text, weights, prefer="memory")(**feeds)
+    limit = least.arena_bytes + least.unplanned_bytes
+    assert limit < feeds["x"].nbytes / 2
+    assert serve(text, weights, memory_limit=limit)(**feeds).arena_bytes <= limit
+
+
 def test_the_commands_see_every_stage_as_one_step(serve, build, tmp_path):
     serve(POSITIVES, POSITIVES_WEIGHTS)
 
