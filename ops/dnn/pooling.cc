@@ -31,8 +31,9 @@ struct Geometry {
       return std::min(CeilDiv(std::max<int64_t>(limit - start, 0), dilations[axis]), kernel[axis]);
     };
     const int64_t count = taps_below(input[axis]) - taps_below(0);
+    // The mean of a window that lies wholly in the padding is 0.
     return {start + taps_below(0) * dilations[axis], count,
-            counts_padding ? taps_below(input[axis] + after[axis]) : count};
+            std::max<int64_t>(counts_padding ? taps_below(input[axis] + after[axis]) : count, 1)};
   }
 
   // Made in each step, since a table as long as the output must not be made at load.

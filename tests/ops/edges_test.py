@@ -435,3 +435,8 @@ def test_integer_weights_are_exact_and_small_whatever_their_codes(command, isa, 
     np.testing.assert_array_equal(command.run(ONEDNN_MAX_CPU_ISA=isa), wanted)
     report = json.loads(command.call("--json", ONEDNN_MAX_CPU_ISA=isa).stdout)
     assert report["weight_bytes"] < 1.25 * w.nbytes
+
+
+def test_the_mean_of_a_window_that_misses_the_image_is_zero(command):
+    pool = node("AveragePool", ["x"], ["y"], kernel_shape=[2], dilations=[2], pads=[1, 1])
+    assert command.save([pool], ones(1, 1, 1), opset=19).run().tolist() == [[[0]]]
