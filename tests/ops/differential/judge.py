@@ -1,6 +1,7 @@
 """Runs one graph in each way that aliquot has, and holds each result against ONNX Runtime's."""
 
 import contextlib
+import copy
 import os
 import re
 import tempfile
@@ -9,6 +10,7 @@ import aliquot
 import numpy as np
 import onnxruntime
 from graph_builder import BOOL, DATA, F32, F64, PARAMETER, is_well_formed
+from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 
 # Other feeds may make a graph invalid, in ways that ONNX's inference does not see: an empty part of
@@ -20,12 +22,32 @@ class Fault(Exception):
     """A verdict and its detail."""
 
 
+def keeping_nan(model):
+    """The peer's MaxPool keeps a NaN only by chance, where PyTorch's and ours always do. So this
+    pools where they are as well, and adds the root of -1 there."""
+    changed = copy.deepcopy(model)
+    for pool in [n for n in changed.graph.node if n.op_type == "MaxPool" and len(n.output) == 1]:
+        y, spread = pool.output[0], copy.deepcopy(pool)
+        pool.output[0], spread.input[0], spread.output[0] = f"{y}/max", f"{y}/ones", f"{y}/any"
+        changed.graph.node.extend(
+            [
+                helper.make_node("IsNaN", pool.input, [f"{y}/is"]),
+                helper.make_node("Cast", [f"{y}/is"], spread.input, to=TensorProto.FLOAT),
+                spread,
+                helper.make_node("Neg", spread.output, [f"{y}/minus"]),
+                helper.make_node("Sqrt", [f"{y}/minus"], [f"{y}/nan"]),
+                helper.make_node("Add", [f"{y}/max", f"{y}/nan"], [y]),
+            ]
+        )
+    return changed
+
+
 def peer(model):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     return onnxruntime.InferenceSession(
-        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+        keeping_nan(model).SerializeToString(), options, providers=["CPUExecutionProvider"]
     )
 
 

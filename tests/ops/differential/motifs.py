@@ -307,8 +307,7 @@ def pool(b, x):
     if op.startswith("Global"):
         return b.op(op, x)
     kernel, attributes = window(b, x.shape[2:], pooling=True)
-    # With NaN only onnx.reference pools rightly, and it cannot round up.
-    if "auto_pad" not in attributes and not b.special and b.chance(0.4):
+    if "auto_pad" not in attributes and b.chance(0.4):
         attributes["ceil_mode"] = 1
         for i, size in enumerate(
             x.shape[2:]
@@ -336,15 +335,15 @@ def pool(b, x):
 
 def resize(b, x):
     need(x.rank == 4 and x.dtype == F32 and x.size)
+    # Whether a NaN with a weight of zero spreads is not defined, and the peer differs by path.
+    modes = ["nearest", "nearest"] + ["linear", "linear", "cubic"] * (not b.special)
     if b.opset < 11:
         scales = b.parameter(
             [1, 1] + [b.pick([1, 2, 2, 3, 1.5] + [0.5] * (b.opset - 9)) for _ in range(2)], F32
         )
-        return b.op(
-            "Upsample" if b.opset == 9 else "Resize", x, scales, mode=b.pick(["nearest", "linear"])
-        )
+        return b.op("Upsample" if b.opset == 9 else "Resize", x, scales, mode=b.pick(modes[:4]))
     absent = b.constant([]) if b.opset < 13 or b.chance(0.3) else None
-    mode = b.pick(["nearest", "nearest", "linear", "linear", "cubic"])
+    mode = b.pick(modes)
     attributes = {
         "mode": mode,
         "coordinate_transformation_mode": b.pick(
@@ -358,10 +357,7 @@ def resize(b, x):
     elif b.opset >= 18 and b.chance(0.15):
         attributes["antialias"] = 1
     if mode == "cubic":
-        # The peer multiplies what it excludes by zero, which turns infinity into NaN.
-        attributes.update(
-            exclude_outside=b.between(0, 1) * (not b.special), cubic_coeff_a=b.pick([None, -0.5])
-        )
+        attributes.update(exclude_outside=b.between(0, 1), cubic_coeff_a=b.pick([None, -0.5]))
     front = 2
     if b.opset >= 18 and b.chance(0.15):
         attributes["axes"], front = [2, 3], 0
