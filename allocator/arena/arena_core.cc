@@ -4,6 +4,7 @@
 #include <cstring>
 #include <ctime>
 #include <new>
+#include <thread>
 #include <tuple>
 
 #include "allocator/arena/size_map.h"
@@ -58,8 +59,11 @@ class ArenaCore::CacheOwner {
   }
 
   ThreadCache* For(ArenaCore& core) {
-    for (const Entry& entry : entries_) {
-      if (entry.arena == &core && !entry.core.expired()) return entry.cache;
+    for (Entry& entry : entries_) {
+      if (entry.arena != &core || entry.core.expired()) continue;
+      // Another thread may have ended since it was refused.
+      if (entry.cache == nullptr && ++entry.calls_without == 0) entry.cache = core.AddCache();
+      return entry.cache;
     }
     std::erase_if(entries_, [](const Entry& entry) { return entry.core.expired(); });
     entries_.push_back({&core, core.weak_from_this(), core.AddCache()});
@@ -71,6 +75,7 @@ class ArenaCore::CacheOwner {
     const ArenaCore* arena;
     std::weak_ptr<ArenaCore> core;
     ThreadCache* cache;
+    uint8_t calls_without = 0;  // It wraps round.
   };
   std::vector<Entry> entries_;
 };
@@ -104,7 +109,10 @@ ThreadCache* ArenaCore::Cache() try {
 
 ThreadCache* ArenaCore::AddCache() {
   if (settings_.limit < kLeastRoomyLimit) return nullptr;
+  // Each may keep 180 KiB, which would add up in a program with hundreds of waiting threads.
+  static const size_t most_caches = std::max(48U, 2 * std::thread::hardware_concurrency());
   const Lock lock(mutex_);
+  if (settings_.frugal && caches_.size() >= most_caches) return nullptr;
   ThreadCache* cache = caches_.emplace_back(std::make_unique<ThreadCache>()).get();
   // The short cut tells a memory tool nothing.
   if (Slot& slot = ThisThreadsSlot(); slot.thread == nullptr && !kMemoryToolIsWatching) {

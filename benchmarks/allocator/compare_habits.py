@@ -104,8 +104,8 @@ def arrays_after_objects(scale: float) -> object:
 
 
 def idle_threads(scale: float) -> object:
-    """A pool of 64, whatever the scale. At 150 KiB each, past a hundred threads go over."""
-    count = 64
+    """A pool of 320, whatever the scale."""
+    count = 320
     turn, end = threading.Lock(), threading.Barrier(count)
 
     def work(rng: random.Random) -> None:
