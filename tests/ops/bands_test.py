@@ -108,3 +108,15 @@ def test_a_batch_may_end_in_a_slice_of_a_list(tmp_path):
     net = Net(tmp_path, (3, 33, 17))
     x = net.ReduceSum(net.MatMul("x", net.weights(17, 130)), [1, 2], keepdims=0)
     net.check(net.Slice(net.Relu(x), [0], [3], [-1]))
+
+
+def test_every_limit_is_met_down_to_what_prefer_memory_takes(tmp_path):
+    net = Net(tmp_path, (1, 1, 125, 37))
+    x = net.Add("x", net.conv(net.Erf(net.conv("x", 1, 64, 3)), 64, 1))
+    x = net.Resize(x, "", [1.0, 1.0, 3.0, 3.0], mode="linear")
+    x = net.ConvTranspose(x, net.weights(1, 7, 1, 1), pads=[1, 1, 1, 1])
+    net.save(net.Concat(x, net.weights(1, 1, 373, 109), axis=1))
+    least, most = (net.explain(f"--prefer={each}")["arena_bytes"] for each in ("memory", "speed"))
+    assert least < most
+    for limit in np.linspace(least, most, 12, dtype=int):
+        assert net.explain(f"--memory-limit={limit}")["arena_bytes"] <= limit

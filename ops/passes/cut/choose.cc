@@ -82,7 +82,9 @@ class Chooser {
     if (!IsDone()) {
       ALIQUOT_ASSIGN_OR_RETURN(const bool has_bands, banded.CutBands(profile_.peak_bytes));
       if (has_bands) ALIQUOT_RETURN_IF_ERROR(banded.CutPeaks());
-      if (has_bands && IsLower(banded.profile_, kLeastGainOfBands)) *this = std::move(banded);
+      if (has_bands && (banded.IsDone() || IsLower(banded.profile_, kLeastGainOfBands))) {
+        *this = std::move(banded);
+      }
     }
     return Choice{std::move(graph_), std::move(profile_)};
   }
