@@ -39,6 +39,9 @@ struct Session {
   // not null, gets the events of the last step.
   absl::StatusOr<StepStats> RunSteps(EventSink* watcher = nullptr);
 
+  // The error of a step, with the file, and with a hint if the inputs may be to blame.
+  absl::Status Explain(const absl::Status& status) const;
+
   const std::vector<std::string>& output_names() const {
     return state ? state->output_names() : model.output_names();
   }

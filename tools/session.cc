@@ -231,6 +231,14 @@ absl::StatusOr<Graph> LoadGraph(const ModelFlags& flags, int rank) {
   return internal::ImportModel(flags.path, ImportOptionsFor(flags, files, rank));
 }
 
+absl::Status Session::Explain(const absl::Status& status) const {
+  if (!absl::IsInvalidArgument(status) || random_inputs.empty())
+    return Annotate(status, flags.path);
+  return Invalid(flags.path, ": ", status.message(),
+                 ". Some inputs were made up, and may not fit one another: see --input, --dim and "
+                 "--state");
+}
+
 absl::StatusOr<StepStats> Session::RunSteps(EventSink* watcher) {
   std::unique_ptr<TraceRecorder> recorder;
   if (!flags.trace.empty()) {
@@ -246,7 +254,7 @@ absl::StatusOr<StepStats> Session::RunSteps(EventSink* watcher) {
     const Clock::time_point start = Clock::now();
     absl::StatusOr<StepResult> result = state ? state->Run(feeds, run) : model.Run(feeds, run);
     step_ms.push_back(MillisecondsSince(start));
-    ALIQUOT_RETURN_IF_ERROR(Annotate(result.status(), flags.path));
+    ALIQUOT_RETURN_IF_ERROR(Explain(result.status()));
     outputs = std::move(result->outputs);
     stats = result->stats;
     plan_ms.push_back(stats.plan_ms);

@@ -108,3 +108,11 @@ def test_each_scene_of_the_demo_takes_a_smaller_process_for_the_same_outputs(ali
     for (plain, _, sharing, _), least_saved in ((cache, 25), (image, 112), (batch, 32)):
         assert 0 < sharing < plain - least_saved
     assert cache[1] >= 32 and batch[1] > 100 and cache[3] < 0.1 and batch[3] < 0.1
+
+
+@pytest.mark.parametrize("verb", ["run", "check"])
+def test_an_error_says_if_inputs_were_made_up(aliquot, verb):
+    words = [verb, "model.onnx", "--input=index=far.npy"]
+    assert "inputs were made up" in aliquot(*words).stderr
+    given = aliquot(*words, "--input=x=x.npy").stderr
+    assert "out of range" in given and "made up" not in given

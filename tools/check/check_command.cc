@@ -84,7 +84,7 @@ absl::StatusOr<Answer> Check(Session& session) {
   absl::StatusOr<CheckReport> report = session.state
                                            ? CheckWithState(session, written)
                                            : CheckSharing(session.model, session.feeds, written);
-  ALIQUOT_RETURN_IF_ERROR(Annotate(report.status(), flags.path));
+  ALIQUOT_RETURN_IF_ERROR(session.Explain(report.status()));
   std::vector<Finding>& findings = report->findings;
   // What these ask for comes from ordinary steps, which only a sound model may take.
   if (findings.empty() && (!flags.output_dir.empty() || !flags.trace.empty())) {
