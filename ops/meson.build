@@ -45,6 +45,7 @@ runtime_sources += files(
   'passes/packing.cc',
   'passes/type_table.cc',
   'quantized/fuse.cc',
+  'quantized/integer_gemm.cc',
   'quantized/integer_product.cc',
   'quantized/keep_narrow.cc',
   'quantized/lower.cc',
