@@ -78,30 +78,6 @@ absl::Status MoveScannedAxes(Graph& graph, size_t index) {
   return absl::OkStatus();
 }
 
-// Adds a body's nodes and outputs to `graph`, and of its inputs those that `graph` lacks so far.
-void AppendBody(const Graph& body, Graph& graph) {
-  std::vector<ValueId> ids(body.values.size(), kNoValue);
-  const auto map = [&](ValueId id) {
-    if (id == kNoValue) return id;
-    if (ids[id] == kNoValue) {
-      ids[id] = static_cast<ValueId>(graph.values.size());
-      graph.values.push_back(body.values[id]);
-    }
-    return ids[id];
-  };
-  for (size_t i = 0; i < body.inputs.size(); ++i) {
-    const GraphInput& input = body.inputs[i];
-    if (i == graph.inputs.size()) graph.inputs.emplace_back(input).value = map(input.value);
-    ids[input.value] = graph.inputs[i].value;
-  }
-  for (Node node : body.nodes) {
-    for (auto* list : {&node.inputs, &node.outputs, &node.after})
-      std::ranges::transform(*list, list->begin(), map);
-    graph.nodes.push_back(std::move(node));
-  }
-  std::ranges::transform(body.outputs, std::back_inserter(graph.outputs), map);
-}
-
 // Makes one graph of a node's bodies, so that a weight which both branches use is folded and packed
 // once. The constants that they captured become its own, with any Transpose that was due on them.
 absl::Status JoinBodies(const Graph& graph, const internal::GraphIndex& index, Node& node) {
@@ -109,7 +85,7 @@ absl::Status JoinBodies(const Graph& graph, const internal::GraphIndex& index, N
   for (const auto& shared : node.bodies) {
     Graph body = *shared;
     ALIQUOT_RETURN_IF_ERROR(internal::SortAndPrune(body));
-    AppendBody(body, joined);
+    internal::AppendBody(body, joined);
   }
   const int64_t own = std::ssize(node.inputs) - node.attributes.Get<int64_t>("captured");
   for (int64_t i = std::ssize(node.inputs) - 1; i >= own; --i) {
@@ -147,7 +123,7 @@ absl::Status PartBodies(const Graph& joined, Node& node) {
     pruned.outputs.assign(joined.outputs.begin() + i * outputs,
                           joined.outputs.begin() + (i + 1) * outputs);
     ALIQUOT_RETURN_IF_ERROR(internal::SortAndPrune(pruned));
-    AppendBody(pruned, body);
+    internal::AppendBody(pruned, body);
     node.bodies.push_back(std::make_shared<const Graph>(std::move(body)));
   }
   return absl::OkStatus();

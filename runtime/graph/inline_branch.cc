@@ -1,39 +1,66 @@
 #include "runtime/graph/inline_branch.h"
 
-#include <algorithm>
-
 namespace aliquot::internal {
+namespace {
+
+// Brings the values of a body into another graph, each when it is first named.
+struct BodyCopier {
+  ValueId Map(ValueId id) {
+    if (id == kNoValue) return id;
+    if (ids[id] == kNoValue) {
+      ids[id] = static_cast<ValueId>(graph.values.size());
+      graph.values.push_back(body.values[id]);
+    }
+    return ids[id];
+  }
+
+  // Each gets the further control edges `after`.
+  void CopyNodes(const std::vector<ValueId>& after = {}) {
+    for (Node node : body.nodes) {
+      for (auto* list : {&node.inputs, &node.outputs, &node.after}) {
+        for (ValueId& id : *list) id = Map(id);
+      }
+      node.after.insert(node.after.end(), after.begin(), after.end());
+      graph.nodes.push_back(std::move(node));
+    }
+  }
+
+  const Graph& body;
+  Graph& graph;
+  std::vector<ValueId> ids = std::vector(body.values.size(), kNoValue);
+};
+
+}  // namespace
 
 void InlineBranch(Graph& graph, size_t index, bool condition) {
   const Node choice = graph.nodes[index];
   const Graph& branch = *choice.bodies[condition ? 0 : 1];
   graph.nodes[index].outputs.clear();
-  std::vector<ValueId> outer(branch.values.size(), kNoValue);
+  BodyCopier copier{branch, graph};
   for (size_t i = 0; i < branch.inputs.size(); ++i)
-    outer[branch.inputs[i].value] = choice.inputs[i + 1];
-  const auto map = [&](ValueId id) {
-    if (id == kNoValue) return id;
-    if (outer[id] == kNoValue) {
-      outer[id] = static_cast<ValueId>(graph.values.size());
-      graph.values.push_back(branch.values[id]);
-    }
-    return outer[id];
-  };
+    copier.ids[branch.inputs[i].value] = choice.inputs[i + 1];
   for (size_t i = 0; i < branch.outputs.size(); ++i) {
     const ValueId result = branch.outputs[i];
     if (choice.outputs[i] == kNoValue) continue;
-    if (outer[result] == kNoValue && !branch.values[result].constant) {
-      outer[result] = choice.outputs[i];
+    if (copier.ids[result] == kNoValue && !branch.values[result].constant) {
+      copier.ids[result] = choice.outputs[i];
     } else {
-      graph.nodes.push_back({"Identity", {map(result)}, {choice.outputs[i]}, {}, choice.name});
+      graph.nodes.push_back(
+          {"Identity", {copier.Map(result)}, {choice.outputs[i]}, {}, choice.name});
     }
   }
-  for (Node node : branch.nodes) {
-    for (auto* ids : {&node.inputs, &node.outputs, &node.after})
-      std::ranges::transform(*ids, ids->begin(), map);
-    node.after.insert(node.after.end(), choice.after.begin(), choice.after.end());
-    graph.nodes.push_back(std::move(node));
+  copier.CopyNodes(choice.after);
+}
+
+void AppendBody(const Graph& body, Graph& graph) {
+  BodyCopier copier{body, graph};
+  for (size_t i = 0; i < body.inputs.size(); ++i) {
+    const GraphInput& input = body.inputs[i];
+    if (i == graph.inputs.size()) graph.inputs.emplace_back(input).value = copier.Map(input.value);
+    copier.ids[input.value] = graph.inputs[i].value;
   }
+  copier.CopyNodes();
+  for (const ValueId output : body.outputs) graph.outputs.push_back(copier.Map(output));
 }
 
 }  // namespace aliquot::internal
