@@ -122,8 +122,7 @@ absl::StatusOr<ElementLoop> ClipLoop(const PrepareContext& node) {
       return Invalid("a bound has the shape ", node.input(bound).shape, ", but must be a scalar");
     }
   }
-  using Clipped = Types<float, double, int8_t, uint8_t, int32_t, int64_t>;
-  return Dispatch(Clipped(), node.input(0).dtype, [&]<typename T>(T) {
+  return Dispatch(NumbersAndBytes(), node.input(0).dtype, [&]<typename T>(T) {
     return ElementLoop{DTypeOf<T>(), [](const ElementRun& run) {
                          using Limits = std::numeric_limits<T>;
                          const T top = Limits::has_infinity ? Limits::infinity() : Limits::max();
@@ -160,7 +159,7 @@ void RegisterActivations() {
   RegisterElementwise<1>("Softplus", Reals(), []<typename T>(T x) {
     return std::max<T>(x, 0) + std::log1p(std::exp(-std::abs(x)));
   });
-  RegisterElementwise<1>("Sign", Numbers(), []<typename T>(T x) {
+  RegisterElementwise<1>("Sign", NumbersAndBytes(), []<typename T>(T x) {
     return x > 0 ? T(1) : x < 0 ? T(-1) : x;
   });
 }

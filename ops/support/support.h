@@ -15,6 +15,7 @@ struct Types {};
 using Reals = Types<float, double>;
 using Integers = Types<int32_t, int64_t>;
 using Numbers = Types<float, double, int32_t, int64_t>;
+using NumbersAndBytes = Types<float, double, int32_t, int64_t, int8_t, uint8_t>;
 using NumbersAndBool = Types<float, double, int32_t, int64_t, bool>;
 using Bools = Types<bool>;
 

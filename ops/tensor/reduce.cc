@@ -180,9 +180,10 @@ absl::StatusOr<Kernel> PrepareLoops(PrepareContext& node, const Loops& loops, Af
   });
 }
 
-template <template <typename> typename Combine, Before kBefore = Before::kNothing>
+template <template <typename> typename Combine, Before kBefore = Before::kNothing,
+          typename TypeList = Numbers>
 absl::StatusOr<Kernel> PrepareNumbers(PrepareContext& node, After after) {
-  return Dispatch(Numbers(), node.input(0).dtype, [&]<typename T>(T) {
+  return Dispatch(TypeList(), node.input(0).dtype, [&]<typename T>(T) {
     return PrepareLoops(node, TypedLoops<T, Combine<T>, kBefore>::kLoops, after);
   });
 }
@@ -191,13 +192,13 @@ absl::StatusOr<Kernel> PrepareNumbers(PrepareContext& node, After after) {
 absl::StatusOr<Kernel> PrepareMax(PrepareContext& node, After after) {
   using Any = TypedLoops<uint8_t, combine::Max<uint8_t>, Before::kNothing>;
   if (node.input(0).dtype == DType::kBool) return PrepareLoops(node, Any::kLoops, after);
-  return PrepareNumbers<combine::Max>(node, after);
+  return PrepareNumbers<combine::Max, Before::kNothing, NumbersAndBytes>(node, after);
 }
 
 absl::StatusOr<Kernel> PrepareMin(PrepareContext& node, After after) {
   using All = TypedLoops<uint8_t, combine::Multiply<uint8_t>, Before::kNothing>;
   if (node.input(0).dtype == DType::kBool) return PrepareLoops(node, All::kLoops, after);
-  return PrepareNumbers<combine::Min>(node, after);
+  return PrepareNumbers<combine::Min, Before::kNothing, NumbersAndBytes>(node, after);
 }
 
 bool Register(const char* name, absl::StatusOr<Kernel> (*prepare)(PrepareContext&, After),

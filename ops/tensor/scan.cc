@@ -37,7 +37,7 @@ absl::StatusOr<Kernel> PrepareArgExtreme(PrepareContext& node, bool largest) {
   node.SetOutput(0, DType::kInt64, std::move(shape));
   const bool last = node.attribute<int64_t>("select_last_index") != 0;
 
-  return Dispatch(Numbers(), x.dtype, [&]<typename T>(T) {
+  return Dispatch(NumbersAndBytes(), x.dtype, [&]<typename T>(T) {
     return Kernel([=](KernelContext& context) -> absl::Status {
       ALIQUOT_ASSIGN_OR_RETURN(Tensor * y, context.AllocateOutput(0));
       const T* in = context.input(0).data<T>();

@@ -65,7 +65,7 @@ uint64_t RankOf(const std::byte* element) {
 absl::StatusOr<Kernel> PrepareTopK(PrepareContext& node) {
   const TensorType& x = node.input(0);
   using Rank = uint64_t (*)(const std::byte*);
-  using Ranked = Types<float, double, int32_t, int64_t, uint64_t>;
+  using Ranked = Types<float, double, int32_t, int64_t, uint64_t, int8_t, uint8_t, int16_t>;
   ALIQUOT_ASSIGN_OR_RETURN(const Rank rank, Dispatch(Ranked(), x.dtype, []<typename T>(T) -> Rank {
                              return RankOf<T>;
                            }));

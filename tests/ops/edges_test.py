@@ -440,3 +440,15 @@ def test_integer_weights_are_exact_and_small_whatever_their_codes(command, isa, 
 def test_the_mean_of_a_window_that_misses_the_image_is_zero(command):
     pool = node("AveragePool", ["x"], ["y"], kernel_shape=[2], dilations=[2], pads=[1, 1])
     assert command.save([pool], ones(1, 1, 1), opset=19).run().tolist() == [[[0]]]
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_the_extremes_of_bytes(command, dtype):
+    x = np.random.default_rng(0).permutation(256).astype(dtype).reshape(4, 64)
+    ops = {"ReduceMax": np.max, "ReduceMin": np.min, "ArgMax": np.argmax, "ArgMin": np.argmin}
+    axes = {"Red": {"axes": [1]}, "Arg": {"axis": 1}}
+    nodes = [node(op, ["x"], [f"y{op}"], keepdims=0, **axes[op[:3]]) for op in ops]
+    nodes += [node("TopK", ["x", "k"], ["ytop", "at"]), node("Sign", ["x"], ["ysign"])]
+    wanted = [*(f(x, axis=1) for f in ops.values()), np.sort(x)[:, :-4:-1], np.sign(x)]
+    for got, want in zip(command.save(nodes, x, k=[3]).run(), wanted, strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)
