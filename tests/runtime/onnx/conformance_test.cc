@@ -25,6 +25,9 @@ constexpr const char* kWrongCases[] = {
     // They divide by the fractional length that the scale gives, not by the output's own.
     "resize_downsample_scales_cubic_align_corners",
     "resize_downsample_scales_linear_align_corners",
+    // They wrap where the standard saturates.
+    "D_int8_float16",
+    "D_int8_float32",
     // They store one draw of NumPy's generator.
     "bernoulli_double_expanded",
     "bernoulli_expanded",
