@@ -452,3 +452,9 @@ def test_the_extremes_of_bytes(command, dtype):
     wanted = [*(f(x, axis=1) for f in ops.values()), np.sort(x)[:, :-4:-1], np.sign(x)]
     for got, want in zip(command.save(nodes, x, k=[3]).run(), wanted, strict=True):
         np.testing.assert_array_equal(got, want, strict=True)
+
+
+def test_an_old_clip_has_finite_bounds_by_default(command):
+    x = np.float32([-np.inf, np.inf])
+    y = command.save([node("Clip", ["x"], ["y"], min=0.5)], x, opset=9).run()
+    assert y.tolist() == [0.5, np.finfo(np.float32).max]

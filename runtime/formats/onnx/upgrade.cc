@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <initializer_list>
+#include <limits>
 
 #include "aliquot/allocator/status.h"
 
@@ -60,6 +61,10 @@ class Upgrade {
     if (node_.inputs.empty() || node_.inputs[0] == kNoValue || node_.outputs.empty()) {
       graph_.nodes.push_back(std::move(node_));  // Nothing to rewrite; its arity is checked later.
       return absl::OkStatus();
+    }
+    if (Is({"Clip"}, 11)) {  // These defaults clip infinity.
+      if (!Has("min")) node_.attributes.Set("min", std::numeric_limits<float>::lowest());
+      if (!Has("max")) node_.attributes.Set("max", std::numeric_limits<float>::max());
     }
     for (const MovedAttribute& move : kMoves) {
       if (Is({move.op}, move.since)) ALIQUOT_RETURN_IF_ERROR(MoveToInput(move));
