@@ -26,7 +26,7 @@ import numpy as np
 import onnx
 from families import FAMILIES, generate
 from graph_builder import pruned
-from judge import judge, peer
+from judge import PEER_IS_RUNNING, judge, peer
 from onnx import helper
 
 SEEDS_PER_CHILD = 50
@@ -35,6 +35,7 @@ SEEDS_PER_CHILD = 50
 def isolated(function, seconds=60):
     """Calls `function` in a child, so that a crash or a hang is a verdict."""
     reader, writer = os.pipe()
+    PEER_IS_RUNNING[0] = 0
     child = os.fork()
     if child == 0:
         try:
@@ -48,7 +49,8 @@ def isolated(function, seconds=60):
     with os.fdopen(reader, "rb") as pipe:
         data = pipe.read()
     status = os.waitpid(child, 0)[1]
-    return pickle.loads(data) if data else ("CRASH", f"wait status {status}")
+    verdict = "peer-crashed" if PEER_IS_RUNNING[0] else "CRASH"
+    return pickle.loads(data) if data else (verdict, f"wait status {status}")
 
 
 def minimise(case, values, threads, verdict):

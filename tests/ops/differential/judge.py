@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import mmap
 import os
 import re
 import tempfile
@@ -14,8 +15,10 @@ from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 
 # Other feeds may make a graph invalid, in ways that ONNX's inference does not see: an empty part of
-# a Concat has the wrong shape, or a window is larger than its image.
-PEER_ALONE_ALLOWS = r"cannot join .*[\[ ]0[],]|the window spans"
+# a Concat has the wrong shape, a window is larger than its image, or an axis is named twice.
+PEER_ALONE_ALLOWS = r"cannot join .*[\[ ]0[],]|the window spans|is given twice"
+# Shared with forked children, so that a crash of the peer is not taken for one of ours.
+PEER_IS_RUNNING = mmap.mmap(-1, 1)
 
 
 class Fault(Exception):
@@ -148,9 +151,11 @@ class Trial:
         """None if ONNX Runtime refuses the graph or these feeds."""
         if id(feeds) not in self.wants:
             self.wants[id(feeds)] = feeds, None
+            PEER_IS_RUNNING[0] = 1
             with contextlib.suppress(Exception):
                 self.peer = self.peer or peer(self.model)
                 self.wants[id(feeds)] = feeds, self.peer.run(None, feeds)
+            PEER_IS_RUNNING[0] = 0
         return self.wants[id(feeds)][1]
 
     def load(self, **options):
