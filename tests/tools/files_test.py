@@ -212,11 +212,11 @@ def test_ranks_reduce_whatever_their_window_and_write_to_folders_of_their_own(se
         "g.pbtxt",
         constant("x", np.float32([4])) + node("y", "CollectiveReduce", "x", group_size="i: 2"),
     )
-    rank = '-n 1 "$0" run g.pbtxt --json --output-dir'
+    rank = '''sh -c '"$0" run g.pbtxt --json --output-dir "out$OMPI_COMM_WORLD_RANK"' "$0"'''
     launch = "mpirun --allow-run-as-root --oversubscribe --mca btl self,vader"
-    done = call("bash", "-c", f"{setting}; {launch} {rank} a : {rank} b", COMMAND)
+    done = call("bash", "-c", f"{setting}; {launch} -n 2 {rank}", COMMAND)
     if "built without MPI" in done.stderr:
         pytest.skip("built without MPI")
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["collectives"] == 1
-    assert np.load("a/output_0.npy") == np.load("b/output_0.npy") == 8
+    assert np.load("out0/output_0.npy") == np.load("out1/output_0.npy") == 8
