@@ -22,6 +22,10 @@ int64_t BytesOf(DType dtype, const Shape& shape) {
   return shape.elements() * static_cast<int64_t>(SizeOf(dtype));
 }
 
+[[gnu::cold]] absl::Status NoMemoryFor(size_t bytes) {
+  return absl::ResourceExhaustedError(Text("out of memory: cannot allocate ", bytes, " bytes"));
+}
+
 // Neither device need know the other's addresses, or wait for its stream.
 void CopyByWayOfHost(DeviceAccess& writer, std::byte* to, DeviceAccess& reader,
                      const std::byte* from, size_t bytes) {
@@ -41,11 +45,9 @@ void Release(Buffer* buffer) noexcept {
   if (DropLast(buffer->handles_)) buffer->storage_->Remove(buffer);
 }
 
-absl::StatusOr<Storage*> Storage::New(size_t bytes, Allocator& allocator) {
+inline Storage* Storage::New(size_t bytes, Allocator& allocator) {
   void* data = allocator.Allocate(bytes, kAlignment);
-  if (data == nullptr) {
-    return absl::ResourceExhaustedError(Text("out of memory: cannot allocate ", bytes, " bytes"));
-  }
+  if (data == nullptr) return nullptr;
   auto* storage = new Storage(static_cast<std::byte*>(data), bytes);
   storage->allocator_ = &allocator;
   storage->device_ = allocator.device_access();
@@ -76,7 +78,8 @@ void Storage::Unref() {
 }
 
 absl::StatusOr<StoragePin> Storage::Allocate(size_t bytes, Allocator& allocator) {
-  ALIQUOT_ASSIGN_OR_RETURN(Storage * storage, New(bytes, allocator));
+  Storage* const storage = New(bytes, allocator);
+  if (storage == nullptr) return NoMemoryFor(bytes);
   storage->guard_ = dynamic_cast<GuardAllocator*>(&allocator);
   storage->fenced_ |= storage->guard_ != nullptr;
   if (storage->fenced_) storage->Fence(0, static_cast<int64_t>(bytes));
@@ -93,7 +96,8 @@ StoragePin Storage::Adopt(const Tensor& tensor) {
 absl::StatusOr<Tensor> Storage::AllocateTensor(DType dtype, Shape shape, size_t bytes,
                                                Allocator& allocator) {
   if (bytes == 0) return EmptyTensor(dtype, std::move(shape));
-  ALIQUOT_ASSIGN_OR_RETURN(Storage * storage, New(bytes, allocator));
+  Storage* const storage = New(bytes, allocator);
+  if (storage == nullptr) return NoMemoryFor(bytes);
   return storage->Cover(dtype, std::move(shape));
 }
 

@@ -66,6 +66,13 @@ class Storage {
   // A view from byte `offset` of `source` on, which the caller has checked to fit.
   static Tensor View(const Tensor& source, size_t offset, Shape shape);
 
+  // A second handle on an exclusive tensor, with a shape of as many elements. No other thread can
+  // have one, so this needs no atomic addition.
+  static Tensor Forward(const Tensor& exclusive, Shape shape) {
+    exclusive.buffer_->handles_.store(2, std::memory_order_relaxed);
+    return {exclusive.buffer_, exclusive.data_, exclusive.dtype_, std::move(shape)};
+  }
+
   // A view in which each part lies at its offset and the rest is zeros. Null unless the parts are
   // there already and the padding is free. The offsets rise, and the parts fit.
   static Tensor Join(std::span<const Tensor* const> parts, std::span<const size_t> offsets,
@@ -95,7 +102,7 @@ class Storage {
 
   Storage(std::byte* data, size_t bytes) : data_(data), bytes_(bytes) {}
   ~Storage();
-  static absl::StatusOr<Storage*> New(size_t bytes, Allocator& allocator);
+  static Storage* New(size_t bytes, Allocator& allocator);  // Null if that has no room.
   StoragePin Pin();
   void Unref();
   Tensor Cover(DType dtype, Shape shape) ABSL_NO_THREAD_SAFETY_ANALYSIS;  // Nobody else has it yet.

@@ -129,7 +129,7 @@ absl::Status Step::RunInstructions() {
 }
 
 // Drops each tensor that has no read left.
-void Step::Retire(const Instruction& instruction) {
+inline void Step::Retire(const Instruction& instruction) {
   for (const Result& result : instruction.outputs) {
     slots_[result.slot].pending_reads = result.reads;
     if (result.reads == 0) Made(result).Reset();
@@ -308,10 +308,10 @@ absl::Status Step::MakeJoin(const Instruction& instruction, const Result& result
 }
 
 // Trusts nothing that the plan has decided.
-Reason Step::WhyNotOverwrite(const Operand& source, const Result& result) const {
+inline Reason Step::WhyNotOverwrite(const Operand& source, const Result& result) const {
   const Tensor& tensor = Read(source);
   if (tensor.dtype() != result.type->dtype) return Reason::kTypeDiffers;
-  if (tensor.bytes() != result.type->bytes()) return Reason::kSizeDiffers;
+  if (tensor.elements() != result.type->shape.elements()) return Reason::kSizeDiffers;
   if (source.constant != nullptr) return Reason::kReadOnly;
   return slots_[source.slot].pending_reads > 1 ? Reason::kReadLater : tensor.WhyNotExclusive();
 }
@@ -321,7 +321,7 @@ Reason Step::Forward(const Instruction& instruction, const Result& result, int i
   const bool declared = std::ranges::count(result.refusals, input, &Refusal::input) > 0;
   const Reason reason = declared ? WhyNotOverwrite(source, result) : Reason::kNotDeclared;
   if (reason == Reason::kNone) {
-    Made(result) = Storage::View(Read(source), 0, result.type->shape);
+    Made(result) = Storage::Forward(Read(source), result.type->shape);
     ++stats_.forwarded;
   }
   if (events_) {
