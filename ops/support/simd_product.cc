@@ -65,6 +65,7 @@ HWY_NOINLINE void MultiplyTile(const PanelProduct& product, int64_t row, int64_t
   uintptr_t fetched = fetches ? ahead.next : reinterpret_cast<uintptr_t>(a);
   const uintptr_t fetch_step = fetches ? kFetches * kLineBytes : 0;
   ahead.next += fetch_step * product.depth;
+#pragma GCC unroll 4
   for (const float* const end = a + product.depth; a != end; ++a, b += b_stride) {
 #pragma GCC unroll 4
     for (int i = 0; i < kFetches; ++i) Fetch(fetched + i * kLineBytes);
@@ -184,13 +185,13 @@ void MultiplyPanel(const PanelProduct& product) {
   const int64_t tiles = (product.rows + kTileRows - 1) / kTileRows;
   const int64_t least_rows = product.rows / tiles;
   const int64_t taller_tiles = product.rows % tiles;
-  for (int64_t column = 0; column < product.columns; column += kTileVectors * kLanes) {
-    const int64_t vectors = (product.columns - column + kLanes - 1) / kLanes;
-    for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
-      const int64_t rows = least_rows + (tile < taller_tiles ? 1 : 0);
+  for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
+    const int64_t rows = least_rows + (tile < taller_tiles ? 1 : 0);
+    for (int64_t column = 0; column < product.columns; column += kTileVectors * kLanes) {
+      const int64_t vectors = (product.columns - column + kLanes - 1) / kLanes;
       MultiplyTileOf(rows, vectors, product, row, column, ahead);
-      row += rows;
     }
+    row += rows;
   }
 }
 
