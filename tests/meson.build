@@ -70,7 +70,8 @@ foreach name, program : gtests
 endforeach
 test_objects = static_library(
   'test-objects', test_sources, cpp_pch: '../precompiled/tests.h', build_by_default: false,
-  dependencies: [gtest_dep, command_headers, c_api_dep.partial_dependency(includes: true)],
+  dependencies: [gtest_dep, command_headers, jemalloc_headers,
+                 c_api_dep.partial_dependency(includes: true)],
   override_options: unoptimized + ['unity=off'],
 )
 

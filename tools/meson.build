@@ -43,18 +43,24 @@ command_sources += configure_file(
   input: 'trace/report_page.cc.in', output: 'report_page.cc',
   configuration: {'HTML': fs.read('trace/report.html'), 'SCRIPT': fs.read('trace/report.js')},
 )
-command_deps = [
-  runtime_dep, collective_dep, safety_dep, jemalloc_dep,
+
+# Neither MPI nor jemalloc changes how these sources compile, so a compiler cache serves the wheel.
+common_deps = [
+  runtime_dep, safety_dep,
   dependency('CLI11', include_type: 'system'),
   dependency('nlohmann_json', include_type: 'system'),
   dependency('zlib', include_type: 'system'),
   cpp.find_library('csv', has_headers: 'csv.h'),
 ]
+command_deps = common_deps + [collective_dep, jemalloc_dep]
 
 # With whole dependencies, this archive would take in the runtime's objects too.
 command_headers = []
-foreach dependency : command_deps
+foreach dependency : common_deps
   command_headers += dependency.partial_dependency(compile_args: true, includes: true)
 endforeach
+jemalloc_headers = jemalloc_dep.partial_dependency(compile_args: true, includes: true)
+backing_lib = static_library('aliquot-backing-static', 'backing_allocator.cc',
+                             dependencies: [command_headers, jemalloc_headers])
 command_lib = static_library('aliquot-command-static', command_sources, cpp_pch: precompiled,
-                             dependencies: command_headers)
+                             dependencies: command_headers, link_whole: backing_lib)

@@ -18,13 +18,10 @@
 #include "runtime/execute/load.h"
 #include "runtime/formats/npy.h"
 #include "runtime/graph/dim_names.h"
+#include "tools/backing_allocator.h"
 #include "tools/model_options.h"
 #include "tools/random_tensor.h"
 #include "tools/state_steps.h"
-
-#ifdef ALIQUOT_JEMALLOC
-#include "aliquot/allocator/jemalloc/jemalloc_allocator.h"
-#endif
 
 namespace aliquot::tools {
 namespace {
@@ -197,10 +194,8 @@ struct Both final : EventSink {
 absl::StatusOr<Answer> LoadAndUse(const ModelFlags& flags, Job& job,
                                   absl::FunctionRef<absl::StatusOr<Answer>(Session&)> use) {
   ModelOptions options = flags.options;
-#ifdef ALIQUOT_JEMALLOC
-  ALIQUOT_ASSIGN_OR_RETURN(const std::unique_ptr<Allocator> jemalloc, MakeJemallocAllocator());
-  options.allocator = jemalloc.get();
-#endif
+  ALIQUOT_ASSIGN_OR_RETURN(const std::unique_ptr<Allocator> backing, MakeBackingAllocator());
+  if (backing) options.allocator = backing.get();
   if (job.has_window()) options.allocator = &job.allocator();
   ALIQUOT_ASSIGN_OR_RETURN(const bool owns_output_dir, OwnsOutputDir(flags, job));
   const Clock::time_point start = Clock::now();
