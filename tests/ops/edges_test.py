@@ -422,6 +422,18 @@ def test_a_symmetric_resize_is_exact_where_it_falls_on_an_element(command, round
     assert y.tolist() == [rounding(offset + (i + half) / scale - half) for i in range(55)]
 
 
+def test_a_resize_is_exact_where_a_float32_scale_would_fall_short(command):
+    resize = node(
+        "Resize",
+        ["x", "", "", "sizes"],
+        ["y"],
+        nearest_mode="floor",
+        coordinate_transformation_mode="asymmetric",
+    )
+    y = command.save([resize], np.arange(169, dtype=np.float32), sizes=np.int64([52])).run()
+    assert y.tolist() == [i * 169 // 52 for i in range(52)]
+
+
 @pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.parametrize(("zero", "spread"), [(128, 20), (30, 8), (220, 25), (128, 1000)])
 @pytest.mark.parametrize("rows", [2, 9])
