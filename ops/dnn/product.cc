@@ -42,13 +42,15 @@ void MultiplyMatrices(const MatrixProduct& product, const float* a, const float*
   const int64_t bands = CeilDiv(product.m, rows);
   const int64_t panels = CeilDiv(product.n, simd::kPanelWidth);
   const int64_t b_stride = packed ? simd::kPanelWidth : product.b.row;
+  const int64_t most_panels = packed && product.m == 1 ? simd::PanelsForOneRow() : 1;
 
-  const auto multiply = [&](int64_t matrix, int64_t row, int64_t panel) {
+  const auto multiply = [&](int64_t matrix, int64_t row, int64_t panel, int64_t count) {
     const int64_t column = panel * simd::kPanelWidth;
     simd::PanelProduct block{.rows = std::min(rows, product.m - row),
-                             .columns = std::min(simd::kPanelWidth, product.n - column),
+                             .columns = std::min(count * simd::kPanelWidth, product.n - column),
                              .a_stride = product.a.row,
                              .b_stride = b_stride,
+                             .panel_stride = product.panel_stride,
                              .y = y + matrix * product.y.matrix + row * product.y.row + column,
                              .y_stride = product.y.row};
     const float* const left = a + matrix * product.a.matrix + row * product.a.row;
@@ -74,8 +76,12 @@ void MultiplyMatrices(const MatrixProduct& product, const float* a, const float*
   };
   ParallelFor(product.batch * bands * panels, rows * product.k * simd::kPanelWidth / 8,
               [&](int64_t begin, int64_t end) {
-                for (int64_t task = begin; task < end; ++task) {
-                  multiply(task / panels / bands, task / panels % bands * rows, task % panels);
+                for (int64_t task = begin; task < end;) {
+                  const int64_t panel = task % panels;
+                  const int64_t whole = std::min(end - task, product.n / simd::kPanelWidth - panel);
+                  const int64_t count = whole > 1 ? EvenPart(whole, most_panels) : 1;
+                  multiply(task / panels / bands, task / panels % bands * rows, panel, count);
+                  task += count;
                 }
               });
 }

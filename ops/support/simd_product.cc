@@ -23,6 +23,8 @@ constexpr int64_t kLanes = hn::MaxLanes(Floats());
 // The sums, one row of `b` and one element of `a` fill 29 of 32 registers, or 15 of 16.
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = kLanes == kWidestVector ? 4 : 2;
+constexpr int kPanelVectors = kPanelWidth / kLanes;
+constexpr int kPanelsForOneRow = kLanes == kWidestVector ? 6 : 1;  // Their sums fit the registers.
 constexpr uintptr_t kLineBytes = 64;
 constexpr uintptr_t kStreamLeadBytes = 1024;
 
@@ -169,7 +171,38 @@ void StreamPanel(const PanelProduct& given) {
   }
 }
 
+// The hardware fetches each panel ahead by itself.
+template <int kPanels = kPanelsForOneRow>
+void MultiplyRowByPanels(const PanelProduct& product) {
+  if constexpr (kPanels > 2) {
+    if (product.columns < kPanels * kPanelWidth) return MultiplyRowByPanels<kPanels - 1>(product);
+  }
+  constexpr int kVectors = kPanels * kPanelVectors;
+  const Floats d;
+  hn::Vec<Floats> sums[kVectors];
+#pragma GCC unroll 24
+  for (auto& sum : sums) sum = hn::Zero(d);
+  for (int64_t k = 0; k < product.depth; ++k) {
+    const auto left = hn::Set(d, product.a[k]);
+    const float* const b = product.b + k * product.b_stride;
+#pragma GCC unroll 24
+    for (int j = 0; j < kVectors; ++j) {
+      const float* const panel = b + j / kPanelVectors * product.panel_stride;
+      sums[j] = hn::MulAdd(left, hn::LoadU(d, panel + j % kPanelVectors * kLanes), sums[j]);
+    }
+  }
+  HWY_ALIGN float row[kVectors * kLanes];
+#pragma GCC unroll 24
+  for (int j = 0; j < kVectors; ++j) hn::Store(sums[j], d, row + j * kLanes);
+  FinishRow(row, product.bias, product.adds, product.y, product.columns);
+}
+
+int64_t PanelsForOneRow() { return kPanelsForOneRow; }
+
 void MultiplyPanel(const PanelProduct& product) {
+  if constexpr (kPanelsForOneRow > 1) {
+    if (product.columns > kPanelWidth) return MultiplyRowByPanels(product);
+  }
   if constexpr (kTileVectors * kLanes < kPanelWidth) {
     if (product.rows <= kTileRows && product.columns == kPanelWidth &&
         product.b_stride == kPanelWidth) {
@@ -202,8 +235,10 @@ HWY_AFTER_NAMESPACE();
 namespace aliquot::ops::simd {
 
 HWY_EXPORT(MultiplyPanel);
+HWY_EXPORT(PanelsForOneRow);
 
 void MultiplyPanel(const PanelProduct& product) { HWY_DYNAMIC_DISPATCH(MultiplyPanel)(product); }
+int64_t PanelsForOneRow() { return HWY_DYNAMIC_DISPATCH(PanelsForOneRow)(); }
 
 }  // namespace aliquot::ops::simd
 #endif

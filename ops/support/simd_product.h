@@ -13,11 +13,12 @@ inline constexpr int64_t kWidestVector = 16;
 struct PanelProduct {
   int64_t rows = 0;
   int64_t depth = 0;
-  int64_t columns = 0;  // At most kPanelWidth.
+  int64_t columns = 0;  // At most kPanelWidth, or whole panels: see PanelsForOneRow.
   const float* a = nullptr;
   int64_t a_stride = 0;
   const float* b = nullptr;  // Its rows are read up to a multiple of kWidestVector.
   int64_t b_stride = 0;
+  int64_t panel_stride = 0;  // Between the panels of `b`, if there are several.
   float* y = nullptr;
   int64_t y_stride = 0;
   const float* bias = nullptr;  // May be null.
@@ -27,5 +28,9 @@ struct PanelProduct {
   const float* next = nullptr;
 };
 void MultiplyPanel(const PanelProduct& product);
+
+// How many panels a product of one row may span on this CPU. Such a product waits on memory, which
+// delivers several streams at once faster than one.
+int64_t PanelsForOneRow();
 
 }  // namespace aliquot::ops::simd

@@ -306,6 +306,23 @@ def test_a_product_is_whole_with_fewer_threads_than_were_asked_for(command, envi
     np.testing.assert_allclose(got, x @ w, atol=1e-3)
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_row_alone_has_the_bits_that_it_has_among_others(command, threads):
+    x, nodes, constants = normal(7, 301), [], {}
+    widths = [64 * panels + rest for panels in (1, 2, 3, 4, 5, 6, 7, 20) for rest in (0, 5)]
+    for n in widths:
+        constants |= {f"w{n}": normal(301, n), f"b{n}": normal(n)}
+        nodes += [node("Gemm", ["x", f"w{n}", f"b{n}"], [f"sum{n}"])]
+        nodes += [node("Relu", [f"sum{n}"], [f"y{n}"])]
+    alone, together = (
+        command.save(nodes, rows, **constants).run(f"--threads={threads}") for rows in (x[:1], x)
+    )
+    for n, row, rows in zip(widths, alone, together, strict=True):
+        want = np.maximum(x[:1] @ constants[f"w{n}"] + constants[f"b{n}"], 0)
+        np.testing.assert_allclose(row, want, atol=1e-3)
+        np.testing.assert_array_equal(row, rows[:1])
+
+
 @pytest.mark.parametrize("tail", ["Relu", "LeakyRelu", "Identity"])
 def test_a_fused_convolution_with_a_row_wholly_in_the_padding(command, tail):
     nodes = [
