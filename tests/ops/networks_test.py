@@ -199,6 +199,16 @@ def test_a_memory_limit_takes_the_cuts_that_it_needs(tmp_path):
     assert f"needs at least {least['arena_bytes']} bytes" in refused.stderr
 
 
+@pytest.mark.parametrize(("later_channels", "pieces"), [(16, 8), (256, 4)])
+def test_a_cut_is_coarser_if_the_peak_moves_elsewhere(tmp_path, later_channels, pieces):
+    net = Net(tmp_path, (1, 3, 64, 64))
+    x = net.MaxPool(net.conv("x", 3, 128), kernel_shape=[2, 2], strides=[2, 2])
+    x = net.conv(net.conv(x, 128, later_channels), later_channels, 16)
+    net.check(x)
+    (cut,) = net.explain("--threads=1")["cuts"]
+    assert f"in {pieces} pieces" in cut
+
+
 def test_an_expansion_never_exists_whole(tmp_path):
     net = Net(tmp_path, (1, 3, 64, 64))
     x = net.conv("x", 3, 96)

@@ -31,9 +31,10 @@ struct Terms {
   int64_t least_banded_peak;
   double band_overhead;
   int64_t most_pieces;  // Of one cut at the peak. A convolution is slower for few channels.
+  bool tries_fewer_pieces;
 };
-constexpr Terms kNextToNothing = {128 << 10, 128, false, 0.05, 64 << 20, 0.05, 8};
-constexpr Terms kAnyCost = {256, 32, true, 0.005, 1 << 20, 0.10, 16};
+constexpr Terms kNextToNothing = {128 << 10, 128, false, 0.05, 64 << 20, 0.05, 8, true};
+constexpr Terms kAnyCost = {256, 32, true, 0.005, 1 << 20, 0.10, 16, false};
 
 constexpr double kLeastGainOfBands = 0.1;
 
@@ -142,16 +143,34 @@ class Chooser {
     return graph ? Try(*std::move(graph), terms_.least_gain) : false;
   }
 
+  // Once the peak has moved elsewhere, finer pieces only cost time. Where it ends up is known only
+  // after the last round, so the rounds are then tried again with half as many pieces.
   absl::Status CutPeaks() {
-    int64_t work = 0;
-    for (int round = 0; round < kMaxRounds && work < kMaxNodesTimesRounds && !IsDone(); ++round) {
+    Chooser coarse = *this;
+    ALIQUOT_ASSIGN_OR_RETURN(const int rounds, CutInRounds(kMaxRounds, /*halves=*/false));
+    if (rounds == 0 || !terms_.tries_fewer_pieces) return absl::OkStatus();
+    ALIQUOT_RETURN_IF_ERROR(coarse.CutInRounds(rounds, /*halves=*/true).status());
+    if (IsLower(coarse.profile_, 0) && coarse.profile_.arena_bytes <= profile_.arena_bytes) {
+      *this = std::move(coarse);
+    }
+    return absl::OkStatus();
+  }
+
+  // Gives the number of rounds that it kept.
+  absl::StatusOr<int> CutInRounds(int most_rounds, bool halves) {
+    int round = 0;
+    for (int64_t work = 0; round < most_rounds && work < kMaxNodesTimesRounds && !IsDone();
+         ++round) {
       work += std::ssize(graph_.nodes);
-      const std::vector<Cut> cuts = PeakCuts();
+      std::vector<Cut> cuts = PeakCuts();
       if (cuts.empty()) break;
+      for (Cut& cut : cuts) {
+        if (halves && cut.pieces > 2) cut.pieces = CeilDiv(cut.pieces, 2);
+      }
       ALIQUOT_ASSIGN_OR_RETURN(const bool kept, Try(Apply(graph_, cuts), terms_.least_gain));
       if (!kept) break;
     }
-    return absl::OkStatus();
+    return round;
   }
 
   int64_t MostPieces(const Rule& rule) const {
