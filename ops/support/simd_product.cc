@@ -197,7 +197,13 @@ void MultiplyRowByPanels(const PanelProduct& product) {
   FinishRow(row, product.bias, product.adds, product.y, product.columns);
 }
 
-int64_t PanelsForOneRow() { return kPanelsForOneRow; }
+// Intel's cores read several streams faster than one. AMD's do not, and are slower from the caches.
+int64_t PanelsForOneRow() {
+#if HWY_ARCH_X86
+  if (__builtin_cpu_is("intel")) return kPanelsForOneRow;
+#endif
+  return 1;
+}
 
 void MultiplyPanel(const PanelProduct& product) {
   if constexpr (kPanelsForOneRow > 1) {

@@ -29,8 +29,8 @@ struct PanelProduct {
 };
 void MultiplyPanel(const PanelProduct& product);
 
-// How many panels a product of one row may span on this CPU. Such a product waits on memory, which
-// delivers several streams at once faster than one.
+// How many panels a product of one row may span on this CPU. Such a product waits on memory, and
+// reads each panel as a stream of its own. The count changes no bit of the result.
 int64_t PanelsForOneRow();
 
 }  // namespace aliquot::ops::simd
