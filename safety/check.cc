@@ -4,9 +4,9 @@
 #include <ostream>
 
 #include "runtime/execute/body.h"
-#include "runtime/execute/model_state.h"
 #include "runtime/execute/step.h"
 #include "runtime/graph/prepare.h"
+#include "runtime/model/model_state.h"
 #include "safety/checkers.h"
 
 namespace aliquot {

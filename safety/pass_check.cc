@@ -6,10 +6,10 @@
 
 #include "runtime/compile/phases.h"
 #include "runtime/execute/body.h"
-#include "runtime/execute/model_state.h"
 #include "runtime/execute/thread_count.h"
 #include "runtime/graph/normalize.h"
 #include "runtime/graph/prepare.h"
+#include "runtime/model/model_state.h"
 #include "safety/checkers.h"
 #include "safety/graph_comparison.h"
 #include "safety/rounding.h"

@@ -6,7 +6,7 @@
 #include "bindings/python/loans.h"
 #include "bindings/python/state_functions.h"
 #include "bindings/python/tensor_object.h"
-#include "runtime/execute/load.h"
+#include "runtime/model/load.h"
 
 namespace aliquot::python {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "runtime/execute/model_state.h"
 #include "runtime/graph/graph_index.h"
 #include "runtime/graph/inline_branch.h"
 #include "runtime/graph/normalize.h"
+#include "runtime/model/model_state.h"
 
 namespace aliquot::internal {
 namespace {

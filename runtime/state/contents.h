@@ -2,7 +2,7 @@
 #pragma once
 
 #include "aliquot/scoped/growing_scope.h"
-#include "runtime/execute/model_state.h"
+#include "runtime/model/model_state.h"
 
 namespace aliquot::internal {
 

@@ -3,8 +3,8 @@
 #include <cstring>
 
 #include "runtime/compile/phases.h"
-#include "runtime/execute/stages.h"
 #include "runtime/graph/dim_names.h"
+#include "runtime/model/stages.h"
 #include "runtime/state/contents.h"
 #include "scoped/storage.h"
 

@@ -5,7 +5,7 @@
 
 #include "aliquot/safety/kernel_check.h"
 #include "ops/dnn/onednn.h"
-#include "runtime/execute/model_state.h"
+#include "runtime/model/model_state.h"
 #include "tests/ops/deployed_samples.h"
 #include "tests/ops/tensorflow/samples.h"
 #include "tests/safety/random_graph.h"

@@ -11,7 +11,7 @@
 #include "aliquot/safety/check.h"
 #include "runtime/compile/compile.h"
 #include "runtime/compile/phases.h"
-#include "runtime/execute/model_state.h"
+#include "runtime/model/model_state.h"
 #include "tests/safety/random_graph.h"
 #include "tests/test_util.h"
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "aliquot/runtime/model.h"
-#include "runtime/execute/plan_cache.h"
+#include "runtime/model/plan_cache.h"
 
 namespace aliquot::internal {
 

@@ -14,7 +14,7 @@
 #include <absl/functional/function_ref.h>
 
 #include "runtime/execute/arena_pool.h"
-#include "runtime/execute/plan_cache.h"
+#include "runtime/model/plan_cache.h"
 
 namespace aliquot::internal {
 

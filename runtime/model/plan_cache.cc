@@ -1,4 +1,4 @@
-#include "runtime/execute/plan_cache.h"
+#include "runtime/model/plan_cache.h"
 
 #include <algorithm>
 #include <mutex>

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "runtime/execute/model_state.h"
-#include "runtime/execute/resident.h"
 #include "runtime/execute/step.h"
 #include "runtime/graph/dim_names.h"
+#include "runtime/model/model_state.h"
+#include "runtime/model/resident.h"
 #include "scoped/storage.h"
 
 namespace aliquot {

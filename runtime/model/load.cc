@@ -1,4 +1,4 @@
-#include "runtime/execute/load.h"
+#include "runtime/model/load.h"
 
 #include <malloc.h>
 
@@ -7,11 +7,11 @@
 #include <set>
 
 #include "runtime/compile/phases.h"
-#include "runtime/execute/model_state.h"
 #include "runtime/execute/thread_count.h"
 #include "runtime/graph/graph_index.h"
 #include "runtime/graph/normalize.h"
 #include "runtime/graph/prepare.h"
+#include "runtime/model/model_state.h"
 #include "runtime/weights/constants.h"
 #include "runtime/weights/stamp.h"
 #include "runtime/weights/weight_cache.h"

@@ -7,10 +7,10 @@
 #include "aliquot/runtime/model.h"
 #include "runtime/compile/program.h"
 #include "runtime/execute/arena_pool.h"
-#include "runtime/execute/output_pool.h"
-#include "runtime/execute/plan_cache.h"
-#include "runtime/execute/stages.h"
-#include "runtime/execute/total_limit.h"
+#include "runtime/model/output_pool.h"
+#include "runtime/model/plan_cache.h"
+#include "runtime/model/stages.h"
+#include "runtime/model/total_limit.h"
 #include "runtime/state/carrying_model.h"
 
 namespace aliquot::internal {

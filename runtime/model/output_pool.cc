@@ -1,8 +1,8 @@
-#include "runtime/execute/output_pool.h"
+#include "runtime/model/output_pool.h"
 
 #include <atomic>
 
-#include "runtime/execute/model_state.h"
+#include "runtime/model/model_state.h"
 #include "scoped/storage.h"
 
 namespace aliquot::internal {

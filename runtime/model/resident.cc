@@ -1,4 +1,4 @@
-#include "runtime/execute/resident.h"
+#include "runtime/model/resident.h"
 
 #include <sys/resource.h>
 

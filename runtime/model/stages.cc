@@ -1,4 +1,4 @@
-#include "runtime/execute/stages.h"
+#include "runtime/model/stages.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "runtime/execute/total_limit.h"
+#include "runtime/model/total_limit.h"
 
 #include <algorithm>
 #include <charconv>

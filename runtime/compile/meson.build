@@ -1,0 +1,15 @@
+runtime_sources += files(
+  'cells.cc',
+  'compile.cc',
+  'infer.cc',
+  'instruction.cc',
+  'journal.cc',
+  'open_ends.cc',
+  'phases.cc',
+  'plan_bytes.cc',
+  'repeats.cc',
+  'resizer.cc',
+  'schedule.cc',
+  'sharing.cc',
+  'specialize.cc',
+)

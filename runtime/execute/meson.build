@@ -1,0 +1,9 @@
+runtime_sources += files(
+  'arena_pool.cc',
+  'body.cc',
+  'kernel_context.cc',
+  'step.cc',
+  'step_events.cc',
+  'step_memory.cc',
+  'thread_count.cc',
+)
