@@ -42,6 +42,7 @@ shared_options = {'version': meson.project_version(), 'install': true, 'install_
 subdir('allocator')
 subdir('scoped')
 if with_runtime
+  subdir('kernels')
   subdir('runtime')
   subdir('ops')
   subdir('safety')

@@ -2,7 +2,7 @@
 // beside its kernels or in passes/, and declared only here, so that adding one compiles little.
 #include "aliquot/runtime/kernel.h"
 #include "aliquot/runtime/pass.h"
-#include "ops/support/rewriter.h"
+#include "ops/rewrite/rewriter.h"
 #include "runtime/graph/missing_ops.h"
 #include "runtime/weights/weight_cache.h"
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-MODULES = ["allocator", "scoped", "runtime", "ops", "safety", "tools", "bindings"]
+MODULES = ["allocator", "scoped", "kernels", "runtime", "ops", "safety", "tools", "bindings"]
 INCLUDE = re.compile(rf'^#include ["<](aliquot/)?({"|".join(MODULES)})/(.*)[">]', re.MULTILINE)
 
 

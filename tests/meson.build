@@ -34,7 +34,7 @@ gtests = {
     'runtime/onnx/import_test.cc',
   )],
   'tensor_ops': [runtime_dep, files(
-    'ops/dnn/direct_test.cc',
+    'ops/convolution/direct_test.cc',
     'ops/tensor/tensor_ops_test.cc',
   )],
   'training': [collective_dep, files(

@@ -14,7 +14,7 @@
 #include "aliquot/allocator/trace/recorder.h"
 #include "aliquot/ops/collective/job.h"
 #include "aliquot/runtime/onnx/import.h"
-#include "ops/support/fingerprint.h"
+#include "ops/rewrite/fingerprint.h"
 #include "runtime/formats/npy.h"
 #include "runtime/graph/dim_names.h"
 #include "runtime/model/load.h"

@@ -15,7 +15,7 @@ import aliquot
 from aliquot import _core
 
 LOOP = """
-#include "host_table.h"
+#include "_torch/host_table.h"
 extern "C" void pairs(const aliquot::python::HostTable* table, size_t bytes, size_t count) {
   for (void* block; count-- > 0; table->free(block)) {
     table->allocate(bytes, &block);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "bindings/python/interop.h"
-#include "python/aliquot/host_table.h"
+#include "python/aliquot/_torch/host_table.h"
 
 namespace aliquot::python {
 

@@ -2,7 +2,7 @@
 // GroupQueryAttention. That one also grows, to the length that its last input gives.
 #include <cstring>
 
-#include "ops/support/support.h"
+#include "ops/prepare/support.h"
 #include "ops/tensor/arguments.h"
 #include "runtime/state/undo_log.h"
 

@@ -1,7 +1,7 @@
 // ONNX's Attention and ONNX Runtime's GroupQueryAttention, as _Attention and plain nodes.
 #include "ops/attention/attention.h"
-#include "ops/support/rewriter.h"
-#include "ops/support/support.h"
+#include "ops/prepare/support.h"
+#include "ops/rewrite/rewriter.h"
 
 namespace aliquot::ops::attention {
 namespace {

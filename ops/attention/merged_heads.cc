@@ -2,7 +2,7 @@
 // writes it again at rank 4, which is the form that recognize.cc knows.
 #include <algorithm>
 
-#include "ops/support/rewriter.h"
+#include "ops/rewrite/rewriter.h"
 
 namespace aliquot::ops::attention {
 namespace {

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/simd.h"
 #include "ops/attention/attention.h"
+#include "ops/prepare/support.h"
 #include "ops/quantized/codes.h"
-#include "ops/support/rewriter.h"
-#include "ops/support/simd.h"
-#include "ops/support/support.h"
+#include "ops/rewrite/rewriter.h"
 
 namespace aliquot::ops::attention {
 namespace {

@@ -1,7 +1,7 @@
 // RotaryEmbedding, which turns pairs of each head's elements by the angles of its position.
 #include <algorithm>
 
-#include "ops/support/support.h"
+#include "ops/prepare/support.h"
 
 namespace aliquot::ops::attention {
 namespace {

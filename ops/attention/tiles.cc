@@ -10,10 +10,10 @@
 #include <cmath>
 #include <tuple>
 
-#include "ops/attention/loops.h"
+#include "kernels/attention/loops.h"
 #include "ops/attention/problem.h"
+#include "ops/prepare/support.h"
 #include "ops/quantized/codes.h"
-#include "ops/support/support.h"
 
 namespace aliquot::ops::attention {
 namespace {

@@ -10,7 +10,7 @@
 #include "allocator/system/mutex.h"
 #include "ops/collective/peers.h"
 #include "ops/collective/window_allocator.h"
-#include "ops/support/fingerprint.h"
+#include "ops/rewrite/fingerprint.h"
 #include "scoped/storage.h"
 
 namespace aliquot {

@@ -8,8 +8,8 @@
 #include <algorithm>
 
 #include "ops/control/nested.h"
-#include "ops/support/strided.h"
-#include "ops/support/support.h"
+#include "ops/prepare/strided.h"
+#include "ops/prepare/support.h"
 #include "runtime/execute/step.h"
 #include "runtime/graph/prepare.h"
 

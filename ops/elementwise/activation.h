@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "aliquot/runtime/kernel.h"
-#include "ops/support/simd.h"
+#include "kernels/simd.h"
 
 namespace aliquot::ops {
 

@@ -2,9 +2,9 @@
 #include <cmath>
 #include <stdexcept>
 
+#include "kernels/simd.h"
 #include "ops/elementwise/elementwise.h"
-#include "ops/support/rewriter.h"
-#include "ops/support/simd.h"
+#include "ops/rewrite/rewriter.h"
 
 namespace aliquot::ops {
 namespace {

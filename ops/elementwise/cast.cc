@@ -5,9 +5,9 @@
 #include <Eigen/Core>
 
 #include "ops/elementwise/elementwise.h"
+#include "ops/prepare/bands.h"
+#include "ops/prepare/cuts.h"
 #include "ops/quantized/codes.h"
-#include "ops/support/bands.h"
-#include "ops/support/cuts.h"
 
 namespace aliquot::ops {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "ops/support/strided.h"
+#include "ops/prepare/strided.h"
 
 namespace aliquot::ops {
 namespace {

@@ -9,7 +9,7 @@
 #include <string>
 #include <utility>
 
-#include "ops/support/support.h"
+#include "ops/prepare/support.h"
 
 namespace aliquot::ops {
 

@@ -7,7 +7,7 @@
 #include <absl/strings/str_split.h>
 
 #include "ops/lowered/functions.h"
-#include "ops/support/strided.h"
+#include "ops/prepare/strided.h"
 #include "ops/tensor/rearrange.h"
 
 namespace aliquot::ops {

@@ -1,7 +1,7 @@
 // The parts that several lowerings share.
 #pragma once
 
-#include "ops/support/lowering.h"
+#include "ops/rewrite/lowering.h"
 
 namespace aliquot::ops {
 

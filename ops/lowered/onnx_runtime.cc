@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "ops/lowered/functions.h"
-#include "ops/support/support.h"
+#include "ops/prepare/support.h"
 
 namespace aliquot::ops {
 namespace {

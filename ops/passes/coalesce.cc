@@ -7,8 +7,8 @@
 
 #include "aliquot/runtime/kernel.h"
 #include "aliquot/runtime/pass.h"
+#include "ops/rewrite/fingerprint.h"
 #include "ops/scope/scope_ops.h"
-#include "ops/support/fingerprint.h"
 #include "runtime/graph/graph_index.h"
 
 namespace aliquot::ops {

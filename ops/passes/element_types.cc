@@ -8,7 +8,7 @@
 #include "ops/attention/attention.h"
 #include "ops/passes/type_table.h"
 #include "ops/quantized/codes.h"
-#include "ops/support/lowering.h"
+#include "ops/rewrite/lowering.h"
 #include "runtime/graph/prepare.h"
 
 namespace aliquot::ops {

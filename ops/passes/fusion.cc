@@ -3,10 +3,10 @@
 #include <cmath>
 #include <numbers>
 
-#include "ops/dnn/onednn.h"
+#include "ops/convolution/onednn.h"
 #include "ops/elementwise/activation.h"
-#include "ops/support/rewriter.h"
-#include "ops/support/support.h"
+#include "ops/prepare/support.h"
+#include "ops/rewrite/rewriter.h"
 
 namespace aliquot::ops::dnn {
 namespace {

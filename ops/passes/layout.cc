@@ -12,9 +12,9 @@
 #include <set>
 
 #include "aliquot/runtime/model.h"
-#include "ops/dnn/onednn.h"
-#include "ops/support/rewriter.h"
-#include "ops/support/support.h"
+#include "ops/convolution/onednn.h"
+#include "ops/prepare/support.h"
+#include "ops/rewrite/rewriter.h"
 #include "ops/tensor/slicing.h"
 
 namespace aliquot::ops::dnn {

@@ -4,9 +4,9 @@
 #include <cmath>
 
 #include "aliquot/runtime/model.h"
-#include "ops/dnn/onednn.h"
-#include "ops/support/rewriter.h"
-#include "ops/support/support.h"
+#include "ops/convolution/onednn.h"
+#include "ops/prepare/support.h"
+#include "ops/rewrite/rewriter.h"
 #include "runtime/compile/phases.h"
 
 // After simd.h, which chooses the targets.

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "ops/support/lowering.h"
+#include "ops/rewrite/lowering.h"
 
 namespace aliquot::ops {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "aliquot/scoped/tensor.h"
-#include "ops/quantized/simd_narrow.h"
+#include "kernels/product/narrow.h"
 
 namespace aliquot::ops {
 

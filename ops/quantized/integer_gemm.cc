@@ -9,8 +9,8 @@
 
 #include <oneapi/dnnl/dnnl.h>
 
+#include "ops/prepare/support.h"
 #include "ops/quantized/codes.h"
-#include "ops/support/support.h"
 
 namespace aliquot::ops {
 namespace {

@@ -4,11 +4,11 @@
 #include <cstring>
 #include <numeric>
 
+#include "ops/prepare/support.h"
+#include "ops/prepare/window.h"
 #include "ops/quantized/codes.h"
 #include "ops/quantized/integer_gemm.h"
 #include "ops/quantized/products.h"
-#include "ops/support/support.h"
-#include "ops/support/window.h"
 
 namespace aliquot::ops {
 namespace {

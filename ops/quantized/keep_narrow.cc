@@ -7,9 +7,9 @@
 #include <map>
 
 #include "aliquot/runtime/model.h"
+#include "ops/prepare/support.h"
 #include "ops/quantized/codes.h"
 #include "ops/quantized/products.h"
-#include "ops/support/support.h"
 
 namespace aliquot::ops {
 namespace {

@@ -1,8 +1,8 @@
 // The other forms of quantised graphs. Those with codes on both sides become float ops between
 // DequantizeLinear and QuantizeLinear, in which later passes find the integer products again.
+#include "ops/prepare/support.h"
 #include "ops/quantized/codes.h"
 #include "ops/quantized/products.h"
-#include "ops/support/support.h"
 
 namespace aliquot::ops {
 namespace {

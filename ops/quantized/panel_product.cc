@@ -2,10 +2,10 @@
 // panel at a time, or in registers where there are only a row or two.
 #include <algorithm>
 
+#include "kernels/product/tile.h"
+#include "ops/prepare/support.h"
 #include "ops/quantized/codes.h"
 #include "ops/quantized/products.h"
-#include "ops/support/simd_product.h"
-#include "ops/support/support.h"
 
 namespace aliquot::ops {
 namespace {

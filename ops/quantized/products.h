@@ -1,7 +1,7 @@
 // The two products whose weights stay narrow, and how a pass adds them with their weights packed.
 #pragma once
 
-#include "ops/support/lowering.h"
+#include "ops/rewrite/lowering.h"
 
 namespace aliquot::ops {
 

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/simd.h"
+#include "ops/prepare/cuts.h"
+#include "ops/prepare/strided.h"
+#include "ops/prepare/support.h"
 #include "ops/quantized/codes.h"
-#include "ops/support/cuts.h"
-#include "ops/support/lowering.h"
-#include "ops/support/simd.h"
-#include "ops/support/strided.h"
-#include "ops/support/support.h"
+#include "ops/rewrite/lowering.h"
 #include "ops/tensor/arguments.h"
 
 namespace aliquot::ops {

@@ -5,10 +5,10 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_split.h>
 
-#include "ops/dnn/product.h"
+#include "ops/prepare/support.h"
+#include "ops/product/product.h"
 #include "ops/quantized/codes.h"
 #include "ops/quantized/products.h"
-#include "ops/support/support.h"
 
 namespace aliquot::ops {
 namespace {

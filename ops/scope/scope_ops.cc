@@ -8,7 +8,7 @@
 #include <absl/container/flat_hash_map.h>
 
 #include "aliquot/runtime/pass.h"
-#include "ops/support/support.h"
+#include "ops/prepare/support.h"
 #include "runtime/graph/prepare.h"
 
 namespace aliquot::ops {

@@ -4,7 +4,7 @@
 #include <random>
 #include <unsupported/Eigen/FFT>
 
-#include "ops/support/support.h"
+#include "ops/prepare/support.h"
 
 namespace aliquot::ops {
 namespace {

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ops/support/support.h"
+#include "ops/prepare/support.h"
 #include "ops/tensor/chunks.h"
 #include "ops/tensor/combine.h"
 

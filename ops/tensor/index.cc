@@ -3,8 +3,8 @@
 #include <cstring>
 #include <numeric>
 
-#include "ops/support/cuts.h"
-#include "ops/support/support.h"
+#include "ops/prepare/cuts.h"
+#include "ops/prepare/support.h"
 #include "ops/tensor/arguments.h"
 #include "ops/tensor/chunks.h"
 #include "ops/tensor/combine.h"

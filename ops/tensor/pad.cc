@@ -2,11 +2,11 @@
 #include <algorithm>
 #include <cstring>
 
-#include "ops/support/bands.h"
-#include "ops/support/cuts.h"
-#include "ops/support/move.h"
-#include "ops/support/rewriter.h"
-#include "ops/support/support.h"
+#include "ops/prepare/bands.h"
+#include "ops/prepare/cuts.h"
+#include "ops/prepare/move.h"
+#include "ops/prepare/support.h"
+#include "ops/rewrite/rewriter.h"
 #include "ops/tensor/arguments.h"
 #include "ops/tensor/chunks.h"
 #include "ops/tensor/remap.h"

@@ -4,10 +4,10 @@
 #include <algorithm>
 #include <cstring>
 
-#include "ops/support/bands.h"
-#include "ops/support/cuts.h"
-#include "ops/support/strided.h"
-#include "ops/support/support.h"
+#include "ops/prepare/bands.h"
+#include "ops/prepare/cuts.h"
+#include "ops/prepare/strided.h"
+#include "ops/prepare/support.h"
 #include "ops/tensor/arguments.h"
 
 namespace aliquot::ops {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "aliquot/runtime/kernel.h"
-#include "ops/support/strided.h"
+#include "ops/prepare/strided.h"
 
 namespace aliquot::ops {
 

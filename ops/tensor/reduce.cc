@@ -3,8 +3,8 @@
 #include <array>
 #include <cmath>
 
-#include "ops/support/cuts.h"
-#include "ops/support/support.h"
+#include "ops/prepare/cuts.h"
+#include "ops/prepare/support.h"
 #include "ops/tensor/arguments.h"
 #include "ops/tensor/combine.h"
 

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "ops/support/support.h"
+#include "ops/prepare/support.h"
 #include "ops/tensor/chunks.h"
 
 namespace aliquot::ops {

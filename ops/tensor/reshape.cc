@@ -2,12 +2,12 @@
 #include <algorithm>
 #include <numeric>
 
-#include "ops/support/bands.h"
-#include "ops/support/cuts.h"
-#include "ops/support/move.h"
-#include "ops/support/simd.h"
-#include "ops/support/strided.h"
-#include "ops/support/support.h"
+#include "kernels/simd.h"
+#include "ops/prepare/bands.h"
+#include "ops/prepare/cuts.h"
+#include "ops/prepare/move.h"
+#include "ops/prepare/strided.h"
+#include "ops/prepare/support.h"
 
 namespace aliquot::ops {
 namespace {

@@ -3,7 +3,7 @@
 #include <array>
 #include <cmath>
 
-#include "ops/support/support.h"
+#include "ops/prepare/support.h"
 #include "ops/tensor/arguments.h"
 #include "ops/tensor/combine.h"
 

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <cstring>
 
-#include "ops/support/strided.h"
-#include "ops/support/support.h"
+#include "ops/prepare/strided.h"
+#include "ops/prepare/support.h"
 #include "ops/tensor/arguments.h"
 #include "ops/tensor/combine.h"
 

@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <numeric>
 
-#include "ops/support/bands.h"
-#include "ops/support/cuts.h"
-#include "ops/support/rewriter.h"
-#include "ops/support/strided.h"
-#include "ops/support/support.h"
+#include "ops/prepare/bands.h"
+#include "ops/prepare/cuts.h"
+#include "ops/prepare/strided.h"
+#include "ops/prepare/support.h"
+#include "ops/rewrite/rewriter.h"
 
 namespace aliquot::ops {
 namespace {

@@ -1,7 +1,7 @@
 // Checks of inputs that TensorFlow's ops have in common.
 #pragma once
 
-#include "ops/support/support.h"
+#include "ops/prepare/support.h"
 
 namespace aliquot::ops {
 

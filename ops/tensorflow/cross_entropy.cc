@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ops/support/strided.h"
+#include "ops/prepare/strided.h"
 #include "ops/tensorflow/checks.h"
 
 namespace aliquot::ops {

@@ -2,7 +2,7 @@
 // written, so any output can take the place of an input of its size.
 #include <algorithm>
 
-#include "ops/support/strided.h"
+#include "ops/prepare/strided.h"
 #include "ops/tensorflow/checks.h"
 #include "ops/tensorflow/decompositions.h"
 

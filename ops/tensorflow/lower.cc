@@ -6,7 +6,7 @@
 #include <absl/strings/ascii.h>
 
 #include "ops/lowered/functions.h"
-#include "ops/support/support.h"
+#include "ops/prepare/support.h"
 
 namespace aliquot::ops {
 namespace {

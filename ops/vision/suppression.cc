@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ops/support/support.h"
+#include "ops/prepare/support.h"
 
 namespace aliquot::ops {
 namespace {

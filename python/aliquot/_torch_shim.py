@@ -35,7 +35,7 @@ def _load(
     torch: ModuleType, file: str, libraries: tuple[str, ...], optimization: str
 ) -> ctypes.CDLL:
     """Builds a source of this package, which links PyTorch's `libraries`."""
-    source = Path(__file__).with_name(file)
+    source = Path(__file__).parent / "_torch" / file
     flags = [optimization, *_flags(torch, libraries)]
     identity = (
         flags,

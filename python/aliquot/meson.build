@@ -12,6 +12,7 @@ package_dir = python.get_install_dir(pure: false) / 'aliquot'
 python_headers = python_dep.partial_dependency(compile_args: true, includes: true)
 
 subdir('_startup')
+subdir('_torch')
 foreach name : [
   '__init__.py',
   '__main__.py',
@@ -31,15 +32,8 @@ foreach name : [
   '_state.py',
   '_torch_shim.py',
   '_tracing.py',
-  'check_table.h',
-  'host_table.h',
-  'observer_table.h',
   'py.typed',
   'pytest_plugin.py',
-  'torch_check.cpp',
-  'torch_observer.cpp',
-  'torch_ops.h',
-  'torch_shim.cpp',
 ]
   custom_target(name, input: name, output: name, command: ['cp', '@INPUT@', '@OUTPUT@'],
                 build_by_default: true, install: get_option('python'), install_dir: package_dir,

@@ -9,7 +9,7 @@
 
 #include "aliquot/runtime/model.h"
 #include "aliquot/runtime/onnx/import.h"
-#include "ops/dnn/onednn.h"
+#include "ops/convolution/onednn.h"
 #include "tests/test_util.h"
 
 namespace aliquot {

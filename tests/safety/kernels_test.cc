@@ -4,7 +4,7 @@
 #include <set>
 
 #include "aliquot/safety/kernel_check.h"
-#include "ops/dnn/onednn.h"
+#include "ops/convolution/onednn.h"
 #include "runtime/model/model_state.h"
 #include "tests/ops/deployed_samples.h"
 #include "tests/ops/tensorflow/samples.h"

@@ -8,7 +8,7 @@
 #include <absl/container/inlined_vector.h>
 #include <absl/functional/function_ref.h>
 
-#include "python/aliquot/check_table.h"
+#include "python/aliquot/_torch/check_table.h"
 
 namespace aliquot::python {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "bindings/python/interop.h"
-#include "python/aliquot/check_table.h"
+#include "python/aliquot/_torch/check_table.h"
 
 namespace aliquot::python {
 

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "python/aliquot/check_table.h"
+#include "python/aliquot/_torch/check_table.h"
 
 namespace aliquot::python {
 

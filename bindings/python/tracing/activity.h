@@ -10,7 +10,7 @@
 #include <absl/container/inlined_vector.h>
 
 #include "allocator/trace/entry.h"
-#include "python/aliquot/observer_table.h"
+#include "python/aliquot/_torch/observer_table.h"
 
 namespace aliquot::python {
 

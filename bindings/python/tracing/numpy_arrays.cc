@@ -6,7 +6,7 @@
 
 #include "bindings/python/stacks.h"
 #include "bindings/python/tracing/tracer.h"
-#include "python/aliquot/observer_table.h"
+#include "python/aliquot/_torch/observer_table.h"
 
 namespace aliquot::python {
 namespace {

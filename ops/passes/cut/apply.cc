@@ -3,7 +3,7 @@
 #include <tuple>
 
 #include "ops/elementwise/activation.h"
-#include "ops/support/support.h"
+#include "ops/prepare/support.h"
 
 namespace aliquot::ops::cut {
 namespace {

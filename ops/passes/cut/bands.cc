@@ -8,7 +8,7 @@
 
 #include "ops/passes/cut/pieces.h"
 #include "ops/passes/cut/rules.h"
-#include "ops/support/support.h"
+#include "ops/prepare/support.h"
 #include "runtime/compile/phases.h"
 #include "runtime/graph/graph_index.h"
 

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "ops/support/bands.h"
+#include "ops/prepare/bands.h"
 #include "runtime/compile/compile.h"
 
 namespace aliquot::ops::cut {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "ops/passes/cut/pieces.h"
-#include "ops/support/support.h"
+#include "ops/prepare/support.h"
 #include "runtime/graph/graph_index.h"
 
 namespace aliquot::ops::cut {

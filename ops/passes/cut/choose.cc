@@ -9,7 +9,7 @@
 #include "ops/passes/cut/apply.h"
 #include "ops/passes/cut/bands.h"
 #include "ops/passes/cut/batch.h"
-#include "ops/support/support.h"
+#include "ops/prepare/support.h"
 #include "runtime/compile/compile.h"
 #include "runtime/compile/phases.h"
 #include "runtime/execute/body.h"

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "ops/passes/cut/apply.h"
-#include "ops/support/support.h"
+#include "ops/prepare/support.h"
 #include "runtime/execute/body.h"
 #include "runtime/execute/step.h"
 #include "runtime/graph/prepare.h"

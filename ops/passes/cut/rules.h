@@ -7,7 +7,7 @@
 #include <optional>
 #include <vector>
 
-#include "ops/support/cuts.h"
+#include "ops/prepare/cuts.h"
 
 namespace aliquot::ops::cut {
 

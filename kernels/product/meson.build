@@ -1,0 +1,4 @@
+kernel_sources += files(
+  'narrow.cc',
+  'tile.cc',
+)

@@ -1,0 +1,5 @@
+runtime_sources += files(
+  'branch.cc',
+  'loop.cc',
+  'nested.cc',
+)

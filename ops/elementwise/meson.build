@@ -1,0 +1,7 @@
+runtime_sources += files(
+  'activation.cc',
+  'arithmetic.cc',
+  'cast.cc',
+  'elementwise.cc',
+  'special.cc',
+)

@@ -1,0 +1,5 @@
+runtime_sources += files(
+  'einsum.cc',
+  'functions.cc',
+  'onnx_runtime.cc',
+)

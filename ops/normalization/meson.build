@@ -1,0 +1,4 @@
+runtime_sources += files(
+  'local_norm.cc',
+  'normalization.cc',
+)

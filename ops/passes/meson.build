@@ -1,0 +1,17 @@
+runtime_sources += files(
+  'bodies.cc',
+  'coalesce.cc',
+  'cut/apply.cc',
+  'cut/bands.cc',
+  'cut/batch.cc',
+  'cut/choose.cc',
+  'cut/choose_bands.cc',
+  'cut/pieces.cc',
+  'cut/rules.cc',
+  'element_types.cc',
+  'equal_weights.cc',
+  'fusion.cc',
+  'layout.cc',
+  'packing.cc',
+  'type_table.cc',
+)

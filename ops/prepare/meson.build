@@ -1,0 +1,8 @@
+runtime_sources += files(
+  'bands.cc',
+  'cuts.cc',
+  'move.cc',
+  'strided.cc',
+  'support.cc',
+  'window.cc',
+)

@@ -1,0 +1,5 @@
+runtime_sources += files(
+  'matmul.cc',
+  'product.cc',
+  'tied_table.cc',
+)

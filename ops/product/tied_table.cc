@@ -1,0 +1,181 @@
+// A table that is both gathered from and multiplied by, as a language model's embeddings are, is
+// held only as the product wants it. _GatherPanels then reads its entries from there.
+#include <algorithm>
+#include <cstring>
+#include <map>
+
+#include "aliquot/runtime/model.h"
+#include "ops/prepare/strided.h"
+#include "ops/prepare/support.h"
+#include "ops/rewrite/rewriter.h"
+
+namespace aliquot::ops::dnn {
+namespace {
+
+// Input 0 is a matrix of `rows` by `columns`, as it is or as panels [panel, row, column] that may
+// be padded. Each index picks a row or, if `axis` is 1, a column, which is the output's last axis.
+absl::StatusOr<Kernel> PrepareGatherPanels(PrepareContext& node) {
+  const TensorType& matrix = node.input(0);
+  const TensorType& indices = node.input(1);
+  if (indices.dtype != DType::kInt64 && indices.dtype != DType::kInt32) {
+    return Invalid("the indices must be int32 or int64, not ", indices.dtype);
+  }
+  const int64_t rows = node.attribute<int64_t>("rows");
+  const int64_t columns = node.attribute<int64_t>("columns");
+  const bool picks_columns = node.attribute<int64_t>("axis") == 1;
+  Shape panels = matrix.shape;
+  if (panels.rank() == 2) panels.insert(panels.begin(), 1);
+  if (panels.rank() != 3 || rows < 1 || columns < 1 || panels[1] < rows ||
+      panels[0] * panels[2] < columns) {
+    return Invalid(matrix, " does not hold a matrix of ", Shape{rows, columns});
+  }
+  const Shape table = picks_columns ? Shape{columns, rows} : Shape{rows, columns};
+  Shape shape = indices.shape;
+  shape.push_back(table[1]);
+  node.SetOutput(0, matrix.dtype, std::move(shape));
+
+  const int64_t width = panels[2];
+  const int64_t panel = panels[1] * width;
+  const auto size = static_cast<int64_t>(SizeOf(matrix.dtype));
+  const StridedCopy copy_column(matrix.dtype, {rows}, {width});
+  return [=](KernelContext& context) -> absl::Status {
+    ALIQUOT_ASSIGN_OR_RETURN(Tensor * y, context.AllocateOutput(0));
+    const auto* wide = context.input(1).data<int64_t>();
+    const auto* narrow = context.input(1).data<int32_t>();
+    const std::byte* in = context.input(0).raw();
+    std::byte* out = y->raw();
+    for (int64_t i = 0; i < context.input(1).elements(); ++i, out += table[1] * size) {
+      int64_t index = wide != nullptr ? wide[i] : narrow[i];
+      if (index < -table[0] || index >= table[0]) {
+        return Invalid("the index ", index, " is out of range for axis 0 of ", table);
+      }
+      if (index < 0) index += table[0];
+      if (picks_columns) {
+        copy_column(in + (index / width * panel + index % width) * size, out);
+        continue;
+      }
+      for (int64_t column = 0; column < columns; column += width) {
+        std::memcpy(out + column * size, in + (column / width * panel + index * width) * size,
+                    std::min(width, columns - column) * size);
+      }
+    }
+    return absl::OkStatus();
+  };
+}
+
+bool CutGatherPanels(CutContext& at) {
+  return at.axis < at.input(1).rank() && at.CutInput(1, at.axis);
+}
+
+// It stops at the first difference, which for unrelated matrices is at once.
+bool IsTransposeOf(const Tensor& matrix, const Tensor& table) {
+  constexpr int64_t kBand = 64;
+  const int64_t entries = table.shape()[0], length = table.shape()[1];
+  if (!matrix || matrix.dtype() != table.dtype() || matrix.shape() != Shape{length, entries}) {
+    return false;
+  }
+  const auto size = static_cast<int64_t>(SizeOf(table.dtype()));
+  std::vector<std::byte> band(std::min(kBand, entries) * length * size);
+  for (int64_t begin = 0, count = 1; begin < entries; begin += count, count = kBand) {
+    count = std::min(count, entries - begin);
+    StridedCopy(table.dtype(), {count, length}, {1, entries})(matrix.raw() + begin * size,
+                                                              band.data());
+    if (std::memcmp(band.data(), table.raw() + begin * length * size, count * length * size) != 0) {
+      return false;
+    }
+  }
+  return true;
+}
+
+// Whether the node is a Transpose that swaps the axes of a matrix, or else one that keeps them.
+bool Transposes(const Node& node, bool swaps) {
+  if (node.op != "Transpose" || node.inputs.size() != 1 || !node.after.empty()) return false;
+  const Ints& order = node.attributes.Get<Ints>("perm");
+  return swaps ? order.empty() || order == Ints{1, 0} : order == Ints{0, 1};
+}
+
+// The Cast or DequantizeLinear that makes this value of narrow weights, which HoldNarrowWeights has
+// kept from being folded; otherwise null.
+const Node* WidenerOf(const std::vector<Node>& nodes, const internal::GraphIndex& index,
+                      ValueId value) {
+  const Node* node = index.producer(value) >= 0 ? &nodes[index.producer(value)] : nullptr;
+  const bool widens = node != nullptr && (node->op == "Cast" || node->op == "DequantizeLinear");
+  return widens && !node->after.empty() && !node->inputs.empty() ? node : nullptr;
+}
+
+// So that a product and a Gather meet at the narrow table.
+void TransposeBeforeWidening(Rewriter& at) {
+  const Node* widener = Transposes(at.node(), true) && at.input(0) != kNoValue
+                            ? WidenerOf(at.nodes(), at.index(), at.input(0))
+                            : nullptr;
+  if (widener == nullptr || at.constant(widener->inputs[0]).shape().rank() != 2 ||
+      (widener->inputs.size() > 1 && at.constant(widener->inputs[1]).elements() != 1)) {
+    return;
+  }
+  Node moved = *widener;
+  moved.inputs[0] = at.Add("Transpose", {moved.inputs[0]});
+  moved.outputs = at.node().outputs;
+  at.node() = std::move(moved);
+}
+
+}  // namespace
+
+absl::Status GatherFromProducts(Graph& graph, const ModelOptions& /*options*/) {
+  ALIQUOT_RETURN_IF_ERROR(Rewrite(graph, TransposeBeforeWidening));
+  // Each constant that a product reads: the value that it reads, and whether that is transposed.
+  std::map<ValueId, std::pair<ValueId, bool>> factors;
+  const internal::GraphIndex index(graph);
+  for (const Node& node : graph.nodes) {
+    if (node.op != "MatMul" || node.inputs.size() != 2 || node.inputs[1] == kNoValue) continue;
+    const Node* widener = WidenerOf(graph.nodes, index, node.inputs[1]);
+    const ValueId factor = widener != nullptr ? widener->inputs[0] : node.inputs[1];
+    ValueId source = factor;
+    bool swapped = false;
+    while (source != kNoValue && index.producer(source) >= 0) {
+      const Node& producer = graph.nodes[index.producer(source)];
+      if (Transposes(producer, true)) {
+        swapped = !swapped;
+      } else if (!Transposes(producer, false)) {
+        break;
+      }
+      source = producer.inputs[0];
+    }
+    if (source != kNoValue && graph.values[source].constant) {
+      factors.try_emplace(source, factor, swapped);
+    }
+  }
+  if (factors.empty()) return absl::OkStatus();
+
+  return Rewrite(graph, [&](Rewriter& at) {
+    const Node& node = at.node();
+    if (node.op != "Gather" || node.inputs.size() != 2 || at.input(1) == kNoValue ||
+        node.attributes != Attributes{{"axis", 0}}) {
+      return;
+    }
+    const Tensor table = at.constant(at.input(0));
+    if (table.shape().rank() != 2 || table.bytes() == 0) return;
+    if (!factors.contains(at.input(0))) {
+      // Some exporters write the table a second time, transposed.
+      const auto twin = std::ranges::find_if(factors, [&](const auto& entry) {
+        return IsTransposeOf(at.constant(entry.first), table);
+      });
+      if (twin == factors.end()) return;
+      factors[at.input(0)] = {twin->second.first, !twin->second.second};
+    }
+    const auto [matrix, swapped] = factors[at.input(0)];
+    at.Finish("_GatherPanels", {matrix, at.input(1)},
+              {{"rows", table.shape()[swapped ? 1 : 0]},
+               {"columns", table.shape()[swapped ? 0 : 1]},
+               {"axis", swapped ? 1 : 0}});
+  });
+}
+
+void RegisterTiedTables() {
+  RegisterOp({.name = "_GatherPanels",
+              .inputs = {2},
+              .attributes = {{"rows", 0}, {"columns", 0}, {"axis", 0}},
+              .prepare = PrepareGatherPanels,
+              .cut = CutGatherPanels});
+}
+
+}  // namespace aliquot::ops::dnn

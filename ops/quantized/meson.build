@@ -1,0 +1,9 @@
+runtime_sources += files(
+  'fuse.cc',
+  'integer_gemm.cc',
+  'integer_product.cc',
+  'keep_narrow.cc',
+  'lower.cc',
+  'panel_product.cc',
+  'quantize.cc',
+)

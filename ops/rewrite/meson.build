@@ -1,0 +1,4 @@
+runtime_sources += files(
+  'lowering.cc',
+  'rewriter.cc',
+)

@@ -1,0 +1,4 @@
+runtime_sources += files(
+  'sampling.cc',
+  'suppression.cc',
+)
