@@ -6,4 +6,5 @@ foreach folder : ['attention', 'convolution', 'image', 'math', 'product']
   subdir(folder)
 endforeach
 kernels_lib = static_library('aliquot-kernels-static', kernel_sources,
-                             dependencies: [core_dep, highway], override_options: ['unity=off'])
+                             cpp_args: '-fopenmp-simd', dependencies: [core_dep, highway],
+                             override_options: ['unity=off'])
