@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "runtime/graph/context.h"
+
 namespace aliquot {
 namespace {
 
@@ -15,6 +17,8 @@ internal::PreparedOutput& OutputAt(internal::PreparedNode& prepared, int index) 
 }
 
 }  // namespace
+
+int PrepareContext::threads() const { return context_.threads; }
 
 absl::StatusOr<const Tensor*> PrepareContext::RequireValue(int index) {
   if (index < 0 || !has_input(index)) return Invalid("input ", index, " is missing");
@@ -112,7 +116,8 @@ absl::StatusOr<PreparedNode> PreparedNode::Make(const Node& node,
                                                 int threads) {
   PreparedNode prepared{.op = FindOp(node.op)};
   prepared.outputs.resize(node.outputs.size());
-  PrepareContext context(node, types, values, threads, prepared);
+  const Context given{threads};
+  PrepareContext context(node, types, values, given, prepared);
   absl::StatusOr<Kernel> kernel = Catching([&] { return prepared.op->prepare(context); });
   if (!kernel.ok() && prepared.deferred) {
     return PreparedNode{.op = prepared.op, .deferred = true, .awaited = prepared.awaited};

@@ -10,6 +10,7 @@
 
 #include <cstdint>
 #include <iosfwd>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -62,6 +63,7 @@ struct Node {
   Layout layout = Layout::kPlain;  // Of its outputs.
   // The graphs that it runs, as If does its branches. They see only their own inputs.
   std::vector<std::shared_ptr<const Graph>> bodies;
+  std::string origin;  // The op as the file has it, if this node was made from another.
 };
 
 struct GraphInput {
@@ -72,11 +74,24 @@ struct GraphInput {
   Tensor fallback;                     // If not null, used where the input is not fed.
 };
 
+// What a file says of an output. Nothing holds a step to it.
+struct DeclaredOutput {
+  std::string name;
+  std::optional<DType> dtype;
+  std::optional<Shape> shape;  // As in GraphInput, and so are the names.
+  std::vector<std::string> dim_names;
+};
+
+using Metadata = std::map<std::string, std::string>;
+
 struct Graph {
   std::vector<Value> values;
   std::vector<Node> nodes;  // In any order.
   std::vector<GraphInput> inputs;
   std::vector<ValueId> outputs;
+  // These two only describe the graph. A model hands them on.
+  std::vector<DeclaredOutput> declared_outputs;  // Empty, or one for each output.
+  Metadata metadata;
 
   // A value that nothing produces yet.
   ValueId AddValue(std::string name);

@@ -29,6 +29,8 @@ namespace aliquot {
 namespace internal {
 class Step;
 struct BandContext;
+struct Context;
+struct StateRule;
 struct Instruction;
 struct PreparedNode;
 }  // namespace internal
@@ -89,7 +91,7 @@ class PrepareContext {
     return index < num_outputs() && node_.outputs[index] != kNoValue;
   }
   const TensorType& input(int index) const { return *inputs_[index]; }
-  int threads() const { return threads_; }
+  int threads() const;
 
   const Attributes& attributes() const { return node_.attributes; }
   template <typename T>
@@ -125,13 +127,14 @@ class PrepareContext {
  private:
   friend struct internal::PreparedNode;
   PrepareContext(const Node& node, std::span<const TensorType* const> inputs,
-                 std::span<const Tensor* const> values, int threads, internal::PreparedNode& result)
-      : node_(node), inputs_(inputs), values_(values), threads_(threads), result_(result) {}
+                 std::span<const Tensor* const> values, const internal::Context& context,
+                 internal::PreparedNode& result)
+      : node_(node), inputs_(inputs), values_(values), context_(context), result_(result) {}
 
   const Node& node_;
   std::span<const TensorType* const> inputs_;
   std::span<const Tensor* const> values_;
-  int threads_;
+  const internal::Context& context_;
   internal::PreparedNode& result_;
 };
 
@@ -212,7 +215,17 @@ struct OpDef {
   // For any other op that can run piece by piece: names the inputs that are cut, and returns
   // whether each piece of the outputs then follows from the pieces of those. Null if it never does.
   std::function<bool(CutContext&)> cut;
-  bool (*band)(internal::BandContext&) = nullptr;  // Not public.
+  // Each run gives new values, so such nodes are never folded, merged or cut.
+  bool is_random = false;
+
+  // The rest are not public.
+  bool (*band)(internal::BandContext&) = nullptr;
+  // As `cut`, but each piece adds to the output of the one before, which it gets as input 3.
+  bool (*accumulating_cut)(CutContext&) = nullptr;
+  // It runs its first body if input 0 is true, and otherwise its second, on the other inputs.
+  bool chooses_body = false;
+  // What it does to a value that a State carries. Lives as long as the process.
+  const internal::StateRule* state = nullptr;
 };
 
 // Adds an op for the life of the process; false if the name is taken. All three are thread-safe.

@@ -4,10 +4,13 @@
 //   StepResult result = *model.Run({{"image", image}});
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
+#include <stop_token>
 #include <string>
 #include <vector>
 
@@ -49,14 +52,24 @@ struct ModelOptions {
   size_t bucket_bytes = size_t{128} << 20;
   std::vector<std::string> coalesce_ops;
 
-  // Caps `weight_bytes + state_bytes + cache_bytes + arena_bytes + unplanned_bytes` of each step.
-  // A model that cannot fit is refused when it is made, with the least that it needs.
+  // Caps the sum of the weights, the plans, all states, and the arenas and unplanned tensors of all
+  // steps. Steps that do not fit side by side take turns. A model that cannot fit is refused when
+  // it is made, with the least that it needs.
   std::optional<size_t> total_memory_limit;
-  size_t max_cache_bytes = size_t{16} << 20;  // For plans and generated code.
+  size_t max_cache_bytes = size_t{16} << 20;  // For plans.
   // If not empty, a folder in which the packed weights are kept, and from which they are mapped.
   std::string cache_dir;
   // If not null, holds the weights that are not mapped. It must outlive the model.
   Allocator* weight_allocator = nullptr;
+  // The most of the mapped weights that is resident at a time. It needs `cache_dir`.
+  std::optional<size_t> weight_window;
+  // If not, each step gives its arena back to `allocator`. That suits one which reuses idle pages
+  // and lets them go in time, such as an Arena that several models share.
+  bool keep_arenas = true;
+  // Makes the draws of Random ops repeat from load to load.
+  std::optional<uint64_t> seed;
+  // Ends the load with kCancelled. It has no bearing on steps.
+  std::stop_token stop;
 };
 
 // What one step did, and what its model held. Inputs and outputs are only in `resident_bytes`.
@@ -71,9 +84,10 @@ struct StepStats {
   size_t weight_bytes = 0;         // Constants in the process's own memory.
   size_t mapped_bytes = 0;         // Constants mapped from `cache_dir`, resident or not.
   size_t state_bytes = 0;          // The state, as far as it is written.
-  size_t cache_bytes = 0;          // Plans and generated code.
+  size_t cache_bytes = 0;          // Plans.
   size_t resident_bytes = 0;       // The peak of the whole process, as the system counts it.
-  double plan_ms = 0;              // The time that went on planning and generating code.
+  double plan_ms = 0;              // The time that went on planning.
+  size_t narrowed_bytes = 0;  // Saved by holding float32 weights in 16 bits, where those are exact.
 };
 
 struct StepResult {
@@ -87,7 +101,9 @@ struct RunOptions {
   // Empty, or one for each output: a buffer of its type and shape to write into, or null. They may
   // overlap neither one another nor a feed. After a failed step their contents are unspecified.
   std::vector<Tensor> outputs;
-  EventSink* events = nullptr;  // Used only during the call.
+  EventSink* events = nullptr;  // Used only during the call. If it throws, the step fails.
+  // Ends the step with kCancelled, before its next node or iteration.
+  std::stop_token stop;
 };
 
 // Immutable once made: any number of threads may call Run at once, each with an arena of its own.
@@ -101,25 +117,32 @@ class Model {
     bool required = true;  // Not if it has a fallback, or no output depends on it.
   };
 
+  using Output = DeclaredOutput;
+
   // Checks the graph, folds its constants and packs its weights. Fails on a cycle or a malformed
   // node, and names all the unknown ops at once.
   static absl::StatusOr<Model> Create(Graph graph, ModelOptions options = {});
-  // The same for an ONNX file or a GraphDef, which is not read if `cache_dir` has its weights.
+  // The same for an ONNX file or a GraphDef.
   static absl::StatusOr<Model> Load(const std::string& path, ModelOptions options = {});
+  // The same for the bytes of an ONNX file without external data, which are not kept.
+  static absl::StatusOr<Model> LoadBytes(std::span<const std::byte> onnx,
+                                         ModelOptions options = {});
 
   Model(Model&&) noexcept;
   Model& operator=(Model&&) noexcept;
   ~Model();
 
   const std::vector<Input>& inputs() const;
+  const std::vector<Output>& outputs() const;
   const std::vector<std::string>& output_names() const;
+  const Metadata& metadata() const;
   // What went wrong in loading without stopping it, such as a `cache_dir` that cannot be written.
   const std::vector<std::string>& warnings() const;
 
   // Runs one step. The feeds are only read. The first step with new shapes also plans for them.
   absl::StatusOr<StepResult> Run(const Feeds& feeds, const RunOptions& options = {}) const;
 
-  // Gives back the arenas, plans and code that no step is using. Returns the bytes of the arenas.
+  // Gives back the arenas and plans that no step is using. Returns the bytes of the arenas.
   size_t Trim() const;
 
  private:

@@ -1,0 +1,6 @@
+#pragma once
+namespace aliquot::internal {
+struct Context {
+  int threads;
+};
+}  // namespace aliquot::internal
