@@ -38,6 +38,13 @@ source_root = include_directories('.')
 precompiled = '../precompiled/library.h'  # From a module's folder.
 shared_options = {'version': meson.project_version(), 'install': true, 'install_rpath': '$ORIGIN'}
 
+# For <aliquot/allocator/abseil.h>. An Abseil from between releases has no number.
+abseil_release = cpp.get_define('ABSL_LTS_RELEASE_VERSION', prefix: '#include <absl/base/config.h>',
+                                dependencies: dependency('absl_config'))
+configure_file(output: 'aliquot_abseil_release.h', install: install_cpp,
+               install_dir: get_option('includedir') / 'aliquot/allocator',
+               configuration: {'ALIQUOT_ABSEIL_RELEASE': '0@0@'.format(abseil_release).to_int()})
+
 # Each module includes only from those before it.
 subdir('allocator')
 subdir('scoped')

@@ -42,6 +42,7 @@ def test_cuda_kernels_write_one_scope(build, tmp_path):
     subprocess.check_call(
         ["nvcc", "-std=c++20", ROOT / "docs/examples/cuda/join_kernels.cu", "-o", tmp_path / "join"]
         + [f"-I{ROOT / module / 'include'}" for module in ("allocator", "scoped")]
+        + [f"-I{build}"]
         + [f"-L{build / 'scoped'}", f"-Xlinker=-rpath,{build / 'scoped'}", "-laliquot"]
         + [flag for flag in abseil if flag.startswith(("-l", "-L"))]
     )

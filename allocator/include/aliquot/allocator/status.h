@@ -8,6 +8,8 @@
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
 
+#include "aliquot/allocator/abseil.h"
+
 // Returns from the calling function if `expression`, a Status, is an error.
 #define ALIQUOT_RETURN_IF_ERROR(expression)                                 \
   do {                                                                      \

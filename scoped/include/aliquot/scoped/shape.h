@@ -7,6 +7,7 @@
 #include <absl/container/inlined_vector.h>
 #include <absl/status/statusor.h>
 
+#include "aliquot/allocator/abseil.h"
 #include "aliquot/scoped/dtype.h"
 
 namespace aliquot {

@@ -6,6 +6,7 @@
 
 #include <absl/status/statusor.h>
 
+#include "aliquot/allocator/abseil.h"
 #include "aliquot/allocator/allocator.h"
 
 namespace aliquot {

@@ -13,6 +13,8 @@
 
 #include <absl/status/statusor.h>
 
+#include "aliquot/allocator/abseil.h"
+
 namespace aliquot {
 
 // During [lower, upper) a buffer takes only its bytes [begin, end): by default, none.

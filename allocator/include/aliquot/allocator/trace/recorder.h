@@ -23,6 +23,7 @@
 
 #include <absl/status/statusor.h>
 
+#include "aliquot/allocator/abseil.h"
 #include "aliquot/allocator/allocator.h"
 #include "aliquot/allocator/events.h"
 
