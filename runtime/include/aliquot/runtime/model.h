@@ -104,6 +104,7 @@ struct RunOptions {
   EventSink* events = nullptr;  // Used only during the call. If it throws, the step fails.
   // Ends the step with kCancelled, before its next node or iteration.
   std::stop_token stop;
+  bool measure_process = true;  // If not, `resident_bytes` is 0, which spares a system call.
 };
 
 // Immutable once made: any number of threads may call Run at once, each with an arena of its own.
@@ -114,7 +115,8 @@ class Model {
     DType dtype = DType::kFloat32;
     std::optional<Shape> shape;  // As in GraphInput.
     std::vector<std::string> dim_names;
-    bool required = true;  // Not if it has a fallback, or no output depends on it.
+    bool required = true;      // Not if it has a fallback, or no output depends on it.
+    bool has_default = false;  // Whether it has a fallback.
   };
 
   using Output = DeclaredOutput;
