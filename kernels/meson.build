@@ -1,10 +1,12 @@
 highway = dependency('libhwy', include_type: 'system')
+# Of OpenMP, only the pragma for vector loops: the threads are our own.
+vector_loops = declare_dependency(compile_args: '-fopenmp-simd')
 
 # Highway has each of these include itself for every instruction set, so they compile apart.
-kernel_sources = []
+kernel_sources = files('target.cc', 'threads.cc')
 foreach folder : ['attention', 'convolution', 'image', 'math', 'product']
   subdir(folder)
 endforeach
 kernels_lib = static_library('aliquot-kernels-static', kernel_sources,
-                             cpp_args: '-fopenmp-simd', dependencies: [core_dep, highway],
+                             dependencies: [core_dep, highway, vector_loops],
                              override_options: ['unity=off'])

@@ -7,8 +7,7 @@
 #include <limits>
 #include <span>
 
-// Each further target costs build time, and these add nothing for floats.
-#define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_AVX3_DL)
+#include "kernels/target.h"
 
 namespace aliquot::ops {
 

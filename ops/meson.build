@@ -64,7 +64,7 @@ if install_cpp
                      requires: ['aliquot'])
   collective_shared = shared_library('aliquot-collective', link_whole: collective_lib,
                                      link_with: [runtime_shared, core_shared],
-                                     dependencies: [core_deps, dependency('openmp'), mpi],
+                                     dependencies: [core_deps, mpi],
                                      kwargs: shared_options)
   pkgconfig.generate(collective_shared, description: 'CollectiveReduce and the all-reduce over MPI',
                      requires: ['aliquot-runtime'])

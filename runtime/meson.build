@@ -11,7 +11,7 @@ runtime_sources += custom_target(
 )
 runtime_deps = [
   declare_dependency(include_directories: 'include'),
-  dependency('openmp'),
+  vector_loops,
   dependency('protobuf', include_type: 'system'),
   cpp.find_library('onnx_proto'),
 ]

@@ -4,9 +4,9 @@
 #include <cstring>
 #include <deque>
 
+#include "kernels/threads.h"
 #include "runtime/compile/phases.h"
 #include "runtime/execute/body.h"
-#include "runtime/execute/thread_count.h"
 #include "runtime/graph/normalize.h"
 #include "runtime/graph/prepare.h"
 #include "runtime/model/model_state.h"

@@ -4,9 +4,7 @@
 #include <cstring>
 #include <limits>
 
-// Beside those that simd.h leaves out, the targets whose vectors cannot be put in arrays.
-#define HWY_DISABLED_TARGETS \
-  (HWY_SSSE3 | HWY_AVX3_DL | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
+#include "kernels/target.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/product/narrow.cc"

@@ -4,10 +4,6 @@
 #include <algorithm>
 #include <cstring>
 
-// As in simd.h; and vectors of unknown size cannot be kept in an array.
-#define HWY_DISABLED_TARGETS \
-  (HWY_SSSE3 | HWY_AVX3_DL | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
-
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/product/tile.cc"
 #include <hwy/foreach_target.h>
@@ -21,7 +17,6 @@ namespace hn = hwy::HWY_NAMESPACE;
 using Floats = hn::ScalableTag<float>;
 constexpr int64_t kLanes = hn::MaxLanes(Floats());
 // The sums, one row of `b` and one element of `a` fill 29 of 32 registers, or 15 of 16.
-constexpr int kTileRows = 6;
 constexpr int kTileVectors = kLanes == kWidestVector ? 4 : 2;
 constexpr int kPanelVectors = kPanelWidth / kLanes;
 constexpr int kPanelsForOneRow = kLanes == kWidestVector ? 6 : 1;  // Their sums fit the registers.

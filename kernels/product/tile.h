@@ -3,9 +3,11 @@
 
 #include <cstdint>
 
+#include "kernels/target.h"
+
 namespace aliquot::ops::simd {
 
-inline constexpr int64_t kPanelWidth = 64;
+using ops::kPanelWidth;
 inline constexpr int64_t kWidestVector = 16;
 
 // y = a b + bias, with strides in elements. Each sum is made in order, from zero, so that an

@@ -8,8 +8,8 @@
 #include <absl/container/inlined_vector.h>
 
 #include "kernels/convolution/tile.h"
+#include "kernels/threads.h"
 #include "ops/prepare/support.h"
-#include "runtime/execute/thread_count.h"
 
 namespace aliquot::ops::dnn {
 namespace {

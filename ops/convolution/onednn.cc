@@ -10,13 +10,13 @@
 #include "allocator/system/fork_safe_mutex.h"
 #include "kernels/convolution/tile.h"
 #include "kernels/product/tile.h"
+#include "kernels/threads.h"
 #include "ops/convolution/direct.h"
 #include "ops/convolution/safeguards.h"
 #include "ops/elementwise/activation.h"
 #include "ops/prepare/strided.h"
 #include "ops/prepare/support.h"
 #include "ops/product/product.h"
-#include "runtime/execute/thread_count.h"
 #include "runtime/graph/code_cache.h"
 
 namespace aliquot::ops::dnn {
@@ -331,17 +331,6 @@ std::string CodeKey(const Problem& problem) {
 }
 
 }  // namespace
-
-int64_t BlockSize() {
-  static const int64_t block = [] {
-    const Problem probe{.form = Form::kBlockedConv, .inputs = 64, .outputs = 64, .size = {14, 14}};
-    for (const int size : {16, 8}) {
-      if (IsFast(Describe(ConvolutionRequest(probe, size)))) return size;
-    }
-    return 0;
-  }();
-  return block;
-}
 
 int64_t PanelWidth() { return BlockSize() != 0 ? simd::kPanelWidth : 0; }
 

@@ -9,8 +9,7 @@
 
 namespace aliquot::ops::dnn {
 
-// The channels in a block of the layout in which this CPU's convolutions are fast; 0 if none is.
-int64_t BlockSize();
+using ops::BlockSize;
 // The columns in a panel of the weights of a product; 0 if they are not worth packing.
 int64_t PanelWidth();
 

@@ -12,8 +12,8 @@
 #include <functional>
 #include <numeric>
 
+#include "kernels/threads.h"
 #include "ops/prepare/support.h"
-#include "runtime/execute/thread_count.h"
 
 namespace aliquot::ops::dnn {
 namespace {
@@ -25,13 +25,7 @@ bool TakeInvalidFlag() {
 }
 
 // Each thread has its own flag.
-bool TakeInvalidFlags(int threads) {
-  if (threads == 1) return TakeInvalidFlag();
-  bool raised = false;
-#pragma omp parallel reduction(|| : raised)
-  raised = TakeInvalidFlag();
-  return raised;
-}
+bool TakeInvalidFlags(int threads) { return threads > 1 || TakeInvalidFlag(); }
 
 // A sum overwrites what it adds to, so it cannot be done again; and after one, oneDNN 2.6 crashes
 // on an activation if a row lies wholly in the padding. It takes a slope of 0 for a plain Relu.

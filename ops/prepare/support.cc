@@ -1,9 +1,6 @@
 #include "ops/prepare/support.h"
 
-#include <omp.h>
-
 #include <algorithm>
-#include <exception>
 
 namespace aliquot::ops {
 
@@ -55,29 +52,6 @@ Tensor IntsTensor(const Ints& values) {
   absl::StatusOr<Tensor> tensor = Tensor::FromValues({std::ssize(values)}, values);
   if (!tensor.ok()) throw std::bad_alloc();
   return *std::move(tensor);
-}
-
-void ParallelFor(int64_t count, int64_t cost, absl::FunctionRef<void(int64_t, int64_t)> run) {
-  constexpr double kLeastWork = 16384;  // Waking a thread costs about as much.
-  if (count <= 0) return;
-  if (count == 1 || static_cast<double>(count) * static_cast<double>(cost) < kLeastWork ||
-      omp_get_max_threads() == 1) {
-    return run(0, count);
-  }
-  std::exception_ptr failure;
-#pragma omp parallel
-  {
-    const int64_t threads = omp_get_num_threads();
-    const int64_t begin = count * omp_get_thread_num() / threads;
-    const int64_t end = count * (omp_get_thread_num() + 1) / threads;
-    try {
-      if (begin < end) run(begin, end);
-    } catch (...) {
-#pragma omp critical(aliquot_failure)
-      failure = std::current_exception();
-    }
-  }
-  if (failure) std::rethrow_exception(failure);
 }
 
 }  // namespace aliquot::ops

@@ -7,6 +7,8 @@
 #include <absl/functional/function_ref.h>
 
 #include "aliquot/runtime/kernel.h"
+#include "kernels/sizes.h"
+#include "kernels/threads.h"
 
 namespace aliquot::ops {
 
@@ -52,12 +54,5 @@ absl::StatusOr<Ints> ReadInts(const Tensor& tensor);
 absl::StatusOr<Ints> RequireInts(PrepareContext& node, int index);
 // A vector of int64.
 Tensor IntsTensor(const Ints& values);
-
-constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
-// Calls `run(begin, end)` on ranges that make up [0, count), on the step's threads if there is
-// enough work. `cost` is about the number of elements that one item touches. An exception from
-// `run` is thrown again here.
-void ParallelFor(int64_t count, int64_t cost, absl::FunctionRef<void(int64_t, int64_t)> run);
 
 }  // namespace aliquot::ops

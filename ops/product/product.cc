@@ -14,9 +14,6 @@ constexpr int64_t kMaxBlockDepth = 256;
 // From so many rows on, it pays to make a block of a wide matrix dense first.
 constexpr int64_t kLeastRowsToCopyBlock = 24;
 
-// The size of each but the last of the fewest equal parts that are no larger than `most`.
-int64_t EvenPart(int64_t whole, int64_t most) { return CeilDiv(whole, CeilDiv(whole, most)); }
-
 // Multiplies by a copy of the block, whose rows are whole vectors.
 void MultiplyByDenseCopy(simd::PanelProduct block) {
   alignas(kAlignment) float dense[kMaxBlockDepth * simd::kPanelWidth];

@@ -5,5 +5,4 @@ runtime_sources += files(
   'step.cc',
   'step_events.cc',
   'step_memory.cc',
-  'thread_count.cc',
 )

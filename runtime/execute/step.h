@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
+#include "kernels/threads.h"
 #include "runtime/execute/step_memory.h"
-#include "runtime/execute/thread_count.h"
 
 namespace aliquot::internal {
 

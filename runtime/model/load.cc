@@ -6,8 +6,8 @@
 #include <filesystem>
 #include <set>
 
+#include "kernels/threads.h"
 #include "runtime/compile/phases.h"
-#include "runtime/execute/thread_count.h"
 #include "runtime/graph/graph_index.h"
 #include "runtime/graph/normalize.h"
 #include "runtime/graph/prepare.h"

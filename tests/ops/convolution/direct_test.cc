@@ -10,7 +10,7 @@
 #include <gtest/gtest.h>
 
 #include "kernels/convolution/tile.h"
-#include "runtime/execute/thread_count.h"
+#include "kernels/threads.h"
 
 // After simd.h, which chooses the targets.
 #include <hwy/targets.h>
