@@ -30,7 +30,6 @@ namespace internal {
 class Step;
 struct BandContext;
 struct Context;
-struct StateRule;
 struct Instruction;
 struct PreparedNode;
 }  // namespace internal
@@ -224,8 +223,13 @@ struct OpDef {
   bool (*accumulating_cut)(CutContext&) = nullptr;
   // It runs its first body if input 0 is true, and otherwise its second, on the other inputs.
   bool chooses_body = false;
-  // What it does to a value that a State carries. Lives as long as the process.
-  const internal::StateRule* state = nullptr;
+  // For an op that picks its method by its sizes: writes the choice into the node, so that the
+  // pieces of a cut keep it.
+  void (*fix_method)(const Graph&, Node&) = nullptr;
+  // Output 0 is input 0 with some elements changed, of which the kernel tells the state first.
+  bool updates_in_place = false;
+  // Its outputs depend on the step's state, so it is never folded. It may be pruned and repeated.
+  bool reads_state = false;
 };
 
 // Adds an op for the life of the process; false if the name is taken. All three are thread-safe.
