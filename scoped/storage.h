@@ -93,6 +93,7 @@ class Storage {
 
   std::byte* data() const { return data_; }
   size_t bytes() const { return bytes_; }
+  Allocator* allocator() const { return allocator_; }  // Null if its bytes are borrowed.
   Place place() const { return place_; }
   bool on_device() const { return device_ != nullptr; }
   const StorageObserver* observer() const { return observer_.get(); }

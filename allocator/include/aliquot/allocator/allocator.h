@@ -53,11 +53,6 @@ class Allocator {
   // Gives back a block, with the size and alignment that were asked for.
   virtual void Deallocate(void* block, size_t bytes, size_t alignment) = 0;
 
-  // Counts pages that the caller has mapped itself as if they were a block, for limits, counters
-  // and traces. False if a limit is reached. Discharge takes a range that was charged.
-  [[nodiscard]] virtual bool Charge(const void* /*pages*/, size_t /*bytes*/) { return true; }
-  virtual void Discharge(const void* /*pages*/, size_t /*bytes*/) {}
-
   // All zero for an allocator that keeps no count.
   virtual AllocatorStats Stats() const { return {}; }
 

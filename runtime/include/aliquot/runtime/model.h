@@ -66,6 +66,8 @@ struct ModelOptions {
   // If not, each step gives its arena back to `allocator`. That suits one which reuses idle pages
   // and lets them go in time, such as an Arena that several models share.
   bool keep_arenas = true;
+  // If not null, gives the arenas in place of `allocator`. It must outlive the model.
+  Allocator* arena_allocator = nullptr;
   // Makes the draws of Random ops repeat from load to load.
   std::optional<uint64_t> seed;
   // Ends the load with kCancelled. It has no bearing on steps.
