@@ -23,13 +23,13 @@ void VisitMembers(T& object, Archive& archive) {
     auto& [name, constant, type] = object;
     each(name, constant, type);
   } else if constexpr (std::is_same_v<Struct, Node>) {
-    auto& [op, inputs, outputs, attributes, name, after, layout, bodies] = object;
-    each(op, inputs, outputs, attributes, name, after, layout, bodies);
+    auto& [op, inputs, outputs, attributes, name, after, layout, bodies, origin] = object;
+    each(op, inputs, outputs, attributes, name, after, layout, bodies, origin);
   } else if constexpr (std::is_same_v<Struct, GraphInput>) {
     auto& [value, dtype, shape, dim_names, fallback] = object;
     each(value, dtype, shape, dim_names, fallback);
   } else {
-    auto& [values, nodes, inputs, outputs] = object;
+    auto& [values, nodes, inputs, outputs, declared_outputs, metadata] = object;
     each(values, nodes, inputs, outputs);
   }
 }
