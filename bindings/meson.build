@@ -39,6 +39,8 @@ core_module_sources = files(
   'python/tracing/tracer.cc',
 )
 runtime_module_sources = files(
+  'python/arrays.cc',
+  'python/interrupt.cc',
   'python/runtime_module.cc',
   'python/state_functions.cc',
 )

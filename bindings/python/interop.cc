@@ -11,6 +11,8 @@ PyObject* ExceptionFor(absl::StatusCode code) {
       return PyExc_MemoryError;
     case absl::StatusCode::kUnimplemented:
       return PyExc_NotImplementedError;
+    case absl::StatusCode::kCancelled:
+      return PyExc_InterruptedError;
     case absl::StatusCode::kInternal:
       return PyExc_RuntimeError;
     default:

@@ -1,98 +1,163 @@
 // aliquot._runtime: loads and runs models. `_runtime.pyi` gives the signatures.
-#include "aliquot/allocator/status.h"
 #include "aliquot/runtime/model.h"
 #include "aliquot/runtime/state.h"
+#include "bindings/cores.h"
+#include "bindings/python/arrays.h"
 #include "bindings/python/capsule.h"
-#include "bindings/python/loans.h"
+#include "bindings/python/interrupt.h"
+#include "bindings/python/keywords.h"
 #include "bindings/python/state_functions.h"
 #include "bindings/python/tensor_object.h"
+#include "bindings/step_report.h"
 #include "runtime/model/load.h"
 
 namespace aliquot::python {
 namespace {
 
+constexpr char kStopCapsule[] = "aliquot.Stop";
+
 const Model& ToModel(PyObject* capsule) { return FromCapsule<Model>(capsule, kModelCapsule); }
 
-Object Load(PyObject* args) {
-  const char* path = nullptr;
-  const char* cache_dir = nullptr;
-  PyObject *feeds = nullptr, *fetches = nullptr, *limit = nullptr, *total_limit = nullptr;
-  PyObject* allocator = nullptr;
-  int prefer_memory = 0, alias = 0, forward = 0, plan = 0;
-  ModelOptions options;
-  Parse(args, "yOOipOOyOppp", &path, &feeds, &fetches, &options.threads, &prefer_memory, &limit,
-        &total_limit, &cache_dir, &allocator, &alias, &forward, &plan);
-  options.prefer = prefer_memory != 0 ? Prefer::kMemory : Prefer::kSpeed;
-  options.memory_limit = ToOptionalInt(limit);
-  options.total_memory_limit = ToOptionalInt(total_limit);
-  options.cache_dir = cache_dir;
-  if (allocator != Py_None) {
-    options.allocator =
-        static_cast<Allocator*>(PyCapsule_GetPointer(allocator, "aliquot.Allocator"));
-    if (options.allocator == nullptr) throw Raised();
-    options.weight_allocator = options.allocator;
-  }
-  options.alias = alias != 0;
-  options.forward = forward != 0;
-  options.plan = plan != 0;
-  const internal::ImportOptions names{ToVector(feeds, ToName), ToVector(fetches, ToName)};
+template <typename T>
+T* FromCapsuleOrNone(PyObject* capsule, const char* name) {
+  return capsule == Py_None ? nullptr : &FromCapsule<T>(capsule, name);
+}
 
-  return ToCapsule(
-      ValueOrRaise(WithoutGil([&] { return internal::LoadModel(path, names, options); })),
-      kModelCapsule);
+ModelOptions ToModelOptions(Keywords& given) {
+  ModelOptions options;
+  options.threads =
+      static_cast<int>(std::clamp<int64_t>(ToInt(given["threads"]), INT_MIN, INT_MAX));
+  options.prefer = ToBool(given["prefer_memory"]) ? Prefer::kMemory : Prefer::kSpeed;
+  options.memory_limit = ToOptionalInt(given["memory_limit"]);
+  options.total_memory_limit = ToOptionalInt(given["total_memory_limit"]);
+  options.cache_dir = ToBytes(given["cache_dir"]);
+  options.weight_window = ToOptionalInt(given["weight_window"]);
+  if (PyObject* seed = given["seed"]; seed != Py_None) {
+    options.seed = PyLong_AsUnsignedLongLong(seed);
+    if (PyErr_Occurred() != nullptr) throw Raised();
+  }
+  options.alias = ToBool(given["alias"]);
+  options.forward = ToBool(given["forward"]);
+  options.plan = ToBool(given["plan"]);
+  if (auto* installed = FromCapsuleOrNone<Allocator>(given["allocator"], "aliquot.Allocator")) {
+    options.allocator = options.weight_allocator = installed;
+    options.keep_arenas = false;
+  }
+  return options;
+}
+
+Object Load(Keywords& given) {
+  ModelOptions options = ToModelOptions(given);
+  const internal::ImportOptions names{ToVector(given["feeds"], ToName),
+                                      ToVector(given["fetches"], ToName)};
+  const std::string path(ToBytes(given["path"]));
+  const auto load = [&](std::stop_token stop) {
+    options.stop = std::move(stop);
+    return internal::LoadModel(path, names, options);
+  };
+  return ToCapsule(Interruptibly({}, load), kModelCapsule);
+}
+
+// A dimension that may vary is its name, or None.
+Object FromDeclaredShape(const std::optional<Shape>& shape, const std::vector<std::string>& names) {
+  if (!shape) return None();
+  size_t axis = 0;
+  return ToTuple(*shape, [&](int64_t size) {
+    const std::string_view name = axis < names.size() ? names[axis] : std::string_view();
+    ++axis;
+    return size >= 0 ? FromInt(size) : name.empty() ? None() : FromText(name);
+  });
 }
 
 Object FromInput(const Model::Input& input) {
-  return Build("(OOOOO)", FromText(input.name).get(), FromText(NameOf(input.dtype)).get(),
-               (input.shape ? ToTuple(*input.shape, FromInt) : None()).get(),
-               ToTuple(input.dim_names, FromText).get(), input.required ? Py_True : Py_False);
+  return Record({{"name", FromText(input.name)},
+                 {"dtype", FromText(NameOf(input.dtype))},
+                 {"shape", FromDeclaredShape(input.shape, input.dim_names)},
+                 {"required", FromBool(input.required)},
+                 {"has_default", FromBool(input.has_default)}});
 }
 
-Object Describe(PyObject* args) {
-  PyObject* capsule = nullptr;
-  Parse(args, "O", &capsule);
-  const Model& model = ToModel(capsule);
-  return Build("(OOO)", ToTuple(model.inputs(), FromInput).get(),
-               ToTuple(model.output_names(), FromText).get(),
-               ToTuple(model.warnings(), FromText).get());
+Object Describe(Keywords& given) {
+  const Model& model = ToModel(given["model"]);
+  return Record({{"inputs", ToTuple(model.inputs(), FromInput)},
+                 {"output_names", ToTuple(model.output_names(), FromText)},
+                 {"warnings", ToTuple(model.warnings(), FromText)}});
 }
 
-Object Run(PyObject* args) {
-  PyObject *capsule = nullptr, *names = nullptr, *arrays = nullptr, *buffers = nullptr;
-  PyObject* carried = nullptr;
-  Parse(args, "OOOOO", &capsule, &carried, &names, &arrays, &buffers);
-  State* state = carried == Py_None ? nullptr : &FromCapsule<State>(carried, kStateCapsule);
-  const Model& model = ToModel(capsule);
-  Loans loans;
-  const auto tensors = ToVector(arrays, [&](PyObject* array) { return loans.Borrow(array, 0); });
+Object FromStats(const StepStats& stats) {
+  const auto from_number = []<typename Number>(Number number) {
+    if constexpr (std::is_integral_v<Number>) {
+      return FromInt(static_cast<int64_t>(number));
+    } else {
+      return Own(PyFloat_FromDouble(number));
+    }
+  };
+  Object record = Record({});
+  for (const auto& [name, value] : internal::FiguresOf(stats)) {
+    AddField(record.get(), {name, std::visit(from_number, value)});
+  }
+  return record;
+}
+
+// `convert` is called with the name and the value of each feed that is not an array.
+Feeds ToFeeds(PyObject* mapping, PyObject* convert, Loans& loans) {
+  const Object items = Own(PyMapping_Items(mapping));
   Feeds feeds;
-  size_t index = 0;
-  for (const std::string& name : ToVector(names, ToName)) feeds[name] = tensors.at(index++);
-  const RunOptions options{
-      ToVector(buffers, [&](PyObject* array) { return loans.Borrow(array, PyBUF_WRITABLE); })};
-
-  const StepResult result = ValueOrRaise(WithoutGil(
-      [&] { return state != nullptr ? state->Run(feeds, options) : model.Run(feeds, options); }));
-  const StepStats& stats = result.stats;
-  return Build("(O(kkkklkkkkkd))", ToTuple(result.outputs, FromTensor).get(), stats.arena_bytes,
-               stats.unplanned_bytes, stats.live_bytes, stats.copied_bytes, stats.forwarded,
-               stats.weight_bytes, stats.mapped_bytes, stats.state_bytes, stats.cache_bytes,
-               stats.resident_bytes, stats.plan_ms);
+  for (Py_ssize_t i = 0; i < PyList_Size(items.get()); ++i) {
+    PyObject *name = nullptr, *value = nullptr;
+    PyObject* const item = PyList_GetItem(items.get(), i);
+    if (PyArg_UnpackTuple(item, "feed", 2, 2, &name, &value) == 0) throw Raised();
+    feeds[ToName(name)] =
+        loans.Read(IsArray(value) ? value : Own(PyObject_CallObject(convert, item)).get());
+  }
+  return feeds;
 }
 
-Object Trim(PyObject* args) {
-  PyObject* capsule = nullptr;
-  Parse(args, "O", &capsule);
-  return Build("k", ToModel(capsule).Trim());
+Object Run(Keywords& given) {
+  const Model& model = ToModel(given["model"]);
+  auto* const state = FromCapsuleOrNone<State>(given["state"], kStateCapsule);
+  Loans loans;
+  const Feeds feeds = ToFeeds(given["feeds"], given["convert"], loans);
+  RunOptions options{ToVector(given["out"], [&](PyObject* array) { return loans.Write(array); })};
+  const bool reports = options.measure_process = ToBool(given["report"]);
+  const auto* const source = FromCapsuleOrNone<std::stop_source>(given["stop"], kStopCapsule);
+
+  const auto run = [&](std::stop_token stop) {
+    options.stop = std::move(stop);
+    return state != nullptr ? state->Run(feeds, options) : model.Run(feeds, options);
+  };
+  const StepResult result =
+      Interruptibly(source != nullptr ? source->get_token() : std::stop_token(), run);
+  return Record({{"outputs", ToTuple(result.outputs, ToArray)},
+                 {"stats", reports ? FromStats(result.stats) : None()}});
 }
 
-PyMethodDef functions[] = {
-    Entry<Load>("load"), Entry<Describe>("describe"), Entry<Run>("run"), Entry<Trim>("trim"), {}};
+Object Trim(Keywords& given) {
+  return FromInt(static_cast<int64_t>(ToModel(given["model"]).Trim()));
+}
 
-PyModuleDef definition = {PyModuleDef_HEAD_INIT, "aliquot._runtime", nullptr, -1, functions};
+Object NewStop(Keywords&) { return ToCapsule(std::stop_source(), kStopCapsule); }
+
+Object RequestStop(Keywords& given) {
+  FromCapsule<std::stop_source>(given["stop"], kStopCapsule).request_stop();
+  return None();
+}
+
+Object CountCores(Keywords&) { return FromInt(internal::UsableCores()); }
 
 Object MakeModule() {
+  static PyMethodDef functions[] = {Entry<Load>("load"),
+                                    Entry<Describe>("describe"),
+                                    Entry<Run>("run"),
+                                    Entry<Trim>("trim"),
+                                    Entry<NewStop>("new_stop"),
+                                    Entry<RequestStop>("request_stop"),
+                                    Entry<CountCores>("usable_cores"),
+                                    {}};
+  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "aliquot._runtime", nullptr, -1,
+                                   functions};
   Object module = Own(PyModule_Create(&definition));
+  FindMainThread();
   AddTensorType(module.get());
   AddStateFunctions(module.get());
   return module;

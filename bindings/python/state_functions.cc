@@ -1,93 +1,77 @@
 #include "bindings/python/state_functions.h"
 
 #include "aliquot/runtime/state.h"
+#include "bindings/python/arrays.h"
 #include "bindings/python/capsule.h"
-#include "bindings/python/loans.h"
-#include "bindings/python/tensor_object.h"
+#include "bindings/python/keywords.h"
 
 namespace aliquot::python {
 namespace {
 
-// Takes the state and then up to two objects.
-State& ParseState(PyObject* args, PyObject** first = nullptr, PyObject** second = nullptr) {
-  PyObject* capsule = nullptr;
-  Parse(args, second != nullptr ? "OOO" : first != nullptr ? "OO" : "O", &capsule, first, second);
-  return FromCapsule<State>(capsule, kStateCapsule);
-}
+State& StateIn(Keywords& given) { return FromCapsule<State>(given["state"], kStateCapsule); }
 
 void RaiseIfFailed(const absl::Status& status) {
   if (absl::IsNotFound(status)) Raise(PyExc_KeyError, std::string(status.message()).c_str());
   if (!status.ok()) Raise(status);
 }
 
-Object NewState(PyObject* args) {
-  PyObject *capsule = nullptr, *outputs = nullptr, *inputs = nullptr;
-  Parse(args, "OOO", &capsule, &outputs, &inputs);
-  const Model& model = FromCapsule<Model>(capsule, kModelCapsule);
-  const std::vector<std::string> targets = ToVector(inputs, ToName);
+Object NewState(Keywords& given) {
+  const Model& model = FromCapsule<Model>(given["model"], kModelCapsule);
+  const std::vector<std::string> targets = ToVector(given["inputs"], ToName);
   StatePairs pairs;
   size_t index = 0;
-  for (const std::string& output : ToVector(outputs, ToName)) pairs[output] = targets.at(index++);
+  for (const std::string& output : ToVector(given["outputs"], ToName)) {
+    pairs[output] = targets.at(index++);
+  }
   return ToCapsule(ValueOrRaise(WithoutGil([&] { return State::Create(model, pairs); })),
                    kStateCapsule);
 }
 
-Object DescribeState(PyObject* args) {
-  const State& state = ParseState(args);
-  const auto from_pair = [](const auto& pair) {
-    return Build("(OO)", FromText(pair.first).get(), FromText(pair.second).get());
-  };
-  return Build("(OO)", ToTuple(state.pairs(), from_pair).get(),
-               ToTuple(state.output_names(), FromText).get());
+Object DescribeState(Keywords& given) {
+  const State& state = StateIn(given);
+  return Record({{"pairs", FromTextMap(state.pairs())},
+                 {"output_names", ToTuple(state.output_names(), FromText)}});
 }
 
-Object MeasureState(PyObject* args) {
-  const State& state = ParseState(args);
-  return Build("(lk)", state.length(), state.bytes());
+Object LengthOfState(Keywords& given) { return FromInt(StateIn(given).length()); }
+
+Object BytesOfState(Keywords& given) {
+  return FromInt(static_cast<int64_t>(StateIn(given).bytes()));
 }
 
-Object GetFromState(PyObject* args) {
-  PyObject* name = nullptr;
-  const State& state = ParseState(args, &name);
-  absl::StatusOr<Tensor> value = state.Get(ToName(name));
+Object GetFromState(Keywords& given) {
+  absl::StatusOr<Tensor> value = StateIn(given).Get(ToName(given["name"]));
   RaiseIfFailed(value.status());
-  return FromTensor(*std::move(value));
+  return ToArray(*std::move(value));
 }
 
-Object SetInState(PyObject* args) {
-  PyObject *name = nullptr, *array = nullptr;
-  State& state = ParseState(args, &name, &array);
+Object SetInState(Keywords& given) {
   Loans loans;
-  RaiseIfFailed(state.Set(ToName(name), loans.Borrow(array, 0)));
+  RaiseIfFailed(StateIn(given).Set(ToName(given["name"]), loans.Read(given["value"])));
   return None();
 }
 
-Object TruncateState(PyObject* args) {
-  PyObject* length = nullptr;
-  State& state = ParseState(args, &length);
-  RaiseIfFailed(state.Truncate(ToInt(length)));
+Object TruncateState(Keywords& given) {
+  RaiseIfFailed(StateIn(given).Truncate(ToInt(given["length"])));
   return None();
 }
 
-Object ResetState(PyObject* args) {
-  ParseState(args).Reset();
+Object ResetState(Keywords& given) {
+  StateIn(given).Reset();
   return None();
 }
 
-Object CloneState(PyObject* args) { return ToCapsule(ParseState(args).Clone(), kStateCapsule); }
+Object CloneState(Keywords& given) { return ToCapsule(StateIn(given).Clone(), kStateCapsule); }
 
 }  // namespace
 
 void AddStateFunctions(PyObject* module) {
-  static PyMethodDef table[] = {Entry<NewState>("state_new"),
-                                Entry<DescribeState>("state_describe"),
-                                Entry<MeasureState>("state_sizes"),
-                                Entry<GetFromState>("state_get"),
-                                Entry<SetInState>("state_set"),
-                                Entry<TruncateState>("state_truncate"),
-                                Entry<ResetState>("state_reset"),
-                                Entry<CloneState>("state_clone"),
-                                {}};
+  static PyMethodDef table[] = {
+      Entry<NewState>("state_new"),           Entry<DescribeState>("state_describe"),
+      Entry<LengthOfState>("state_length"),   Entry<BytesOfState>("state_bytes"),
+      Entry<GetFromState>("state_get"),       Entry<SetInState>("state_set"),
+      Entry<TruncateState>("state_truncate"), Entry<ResetState>("state_reset"),
+      Entry<CloneState>("state_clone"),       {}};
   if (PyModule_AddFunctions(module, table) != 0) throw Raised();
 }
 

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from aliquot import _core
 from aliquot._sizes import parse_size
 from aliquot._state import State
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
+
+    from aliquot._runtime import _Step
+
+_UNTYPED = (list, tuple, range, bool, int, float, complex)
 
 
 class Input(NamedTuple):
@@ -24,36 +30,23 @@ class Input(NamedTuple):
     required: bool
 
 
-class _StepCounts(NamedTuple):
+class StepStats(SimpleNamespace):
+    """What one step did, and what its model held, as ``aliquot run --json`` reports it."""
+
     arena_bytes: int
     unplanned_bytes: int
     live_bytes: int
     copied_bytes: int
+    output_copied_bytes: int
     forwarded: int
-
-
-class StepStats(_StepCounts):
-    """What one step did, as ``aliquot run --json`` reports it.
-
-    As a tuple it has the five counts of the step itself. The rest go by name, as in `os.stat`.
-    """
-
-    weight_bytes: int = 0
-    mapped_bytes: int = 0
-    state_bytes: int = 0
-    cache_bytes: int = 0
-    resident_bytes: int = 0
-    plan_ms: float = 0.0
-
-    @classmethod
-    def _of(cls, values: Sequence[Any]) -> Self:
-        stats = cls(*values[: len(cls._fields)])
-        vars(stats).update(zip(StepStats.__annotations__, values[len(stats) :], strict=True))
-        return stats
-
-    def __repr__(self) -> str:
-        named = self._asdict() | vars(self)
-        return f"StepStats({', '.join(f'{name}={value}' for name, value in named.items())})"
+    collectives: int
+    weight_bytes: int
+    mapped_bytes: int
+    narrowed_bytes: int
+    state_bytes: int
+    cache_bytes: int
+    resident_bytes: int
+    plan_ms: float
 
 
 class Outputs(dict[str, "NDArray[Any]"]):
@@ -62,15 +55,23 @@ class Outputs(dict[str, "NDArray[Any]"]):
     stats: StepStats
 
 
-def _named(shape: Sequence[int], names: Sequence[str]) -> tuple[int | str | None, ...]:
-    return tuple(
-        size if size >= 0 else name or None
-        for size, name in zip(shape, names or [""] * len(shape), strict=True)
-    )
-
-
 def _names(names: str | Sequence[str]) -> Sequence[str]:
     return [names] if isinstance(names, str) else names
+
+
+def _optional_size(size: int | str | None) -> int | None:
+    return None if size is None else parse_size(size)
+
+
+def _buffers(out: Mapping[str, NDArray[Any]], names: Sequence[str]) -> list[NDArray[Any] | None]:
+    import numpy
+
+    for name, array in out.items():
+        if name not in names:
+            raise ValueError(f"there is no output {name!r}")
+        if not isinstance(array, numpy.ndarray):
+            raise TypeError(f"out[{name!r}] is not a NumPy array")
+    return [out.get(name) for name in names]
 
 
 class Model:
@@ -79,7 +80,8 @@ class Model:
     `fetch` names other outputs than the graph's, and `feed` the tensors of a GraphDef that are to
     be inputs. The rest are the options of ``aliquot run``. Raises OSError if the file cannot be
     opened, ValueError if it is malformed, and NotImplementedError if it needs what aliquot lacks.
-    A model that is made while aliquot is installed takes its memory from that installation.
+    A model that is made while aliquot is installed takes its memory from that installation, and
+    gives its arena back after each step.
     """
 
     inputs: tuple[Input, ...]
@@ -96,36 +98,43 @@ class Model:
         memory_limit: int | str | None = None,
         total_memory_limit: int | str | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
+        weight_window: int | str | None = None,
+        seed: int | None = None,
         alias: bool = True,
         forward: bool = True,
         plan: bool = True,
     ) -> None:
-        from aliquot import _core, _runtime
+        from aliquot import _runtime
 
         if prefer not in ("speed", "memory"):
             raise ValueError(f"prefer is 'speed' or 'memory', not {prefer!r}")
+        if seed is not None and not 0 <= (seed := operator.index(seed)) < 2**64:
+            raise ValueError(f"the seed {seed} is not from 0 to 2**64 - 1")
         os.stat(path)
+        self._runtime = _runtime  # An import takes a good part of a small step.
         self._model = _runtime.load(
-            os.fsencode(path),
-            _names(feed),
-            _names(fetch),
-            threads,
-            prefer == "memory",
-            None if memory_limit is None else parse_size(memory_limit),
-            None if total_memory_limit is None else parse_size(total_memory_limit),
-            os.fsencode(cache_dir or ""),
-            _core.allocator(),
-            alias,
-            forward,
-            plan,
+            path=os.fsencode(path),
+            feeds=_names(feed),
+            fetches=_names(fetch),
+            threads=threads,
+            prefer_memory=prefer == "memory",
+            memory_limit=_optional_size(memory_limit),
+            total_memory_limit=_optional_size(total_memory_limit),
+            cache_dir=os.fsencode(cache_dir or ""),
+            weight_window=_optional_size(weight_window),
+            seed=seed,
+            allocator=_core.allocator(),
+            alias=alias,
+            forward=forward,
+            plan=plan,
         )
-        inputs, self.output_names, troubles = _runtime.describe(self._model)
-        for trouble in troubles:
+        about = _runtime.describe(model=self._model)
+        for trouble in about["warnings"]:
             warnings.warn(trouble, RuntimeWarning, stacklevel=2)
-        self.inputs = tuple(
-            Input(name, dtype, shape and _named(shape, names), required)
-            for name, dtype, shape, names, required in inputs
-        )
+        self._defaulted = {each["name"] for each in about["inputs"] if each.pop("has_default")}
+        self.inputs = tuple(Input(**each) for each in about["inputs"])
+        self.output_names = about["output_names"]
+        self._input_types = {each.name: each.dtype for each in self.inputs}
 
     def new_state(self, pairs: Mapping[str, str] | None = None) -> State:
         """An empty state, which carries each output in `pairs` to an input of the next step.
@@ -133,10 +142,11 @@ class Model:
         By default an output goes with the input that it continues by the usual names, or else with
         the one that it extends or updates. A part of fixed size starts as zeros.
         """
-        from aliquot import _runtime
-
         pairs = pairs or {}
-        return State(self._model, _runtime.state_new(self._model, [*pairs], [*pairs.values()]))
+        state = self._runtime.state_new(
+            model=self._model, outputs=[*pairs], inputs=[*pairs.values()]
+        )
+        return State(self._model, state)
 
     def run(
         self,
@@ -147,44 +157,60 @@ class Model:
     ) -> Outputs:
         """Runs one step without the GIL. `out` gives C-contiguous arrays to write outputs into.
 
-        Contiguous feeds are read where they are. What `state` carries is left out of the feeds and
-        the outputs. Raises ValueError on a wrong name, type or shape, and MemoryError past a limit.
+        Contiguous feeds are read where they are, and lists and numbers take their input's type.
+        What `state` carries is left out of the feeds and the outputs. Raises ValueError on a wrong
+        name, type or shape, and MemoryError past a limit. Ctrl-C stops it.
         """
-        import numpy
-
-        from aliquot import _runtime
-
         if state is not None and state._model is not self._model:
             raise ValueError("the state belongs to another model")
         names = self.output_names if state is None else state.output_names
-        out = out or {}
-        for name, array in out.items():
-            if name not in names:
-                raise ValueError(f"there is no output {name!r}")
-            if not isinstance(array, numpy.ndarray):
-                raise TypeError(f"out[{name!r}] is not a NumPy array")
-        arrays = [numpy.require(numpy.asarray(array), None, ["C", "A"]) for array in feeds.values()]
-        with nullcontext() if state is None else state._lock:
-            tensors, stats = _runtime.run(
-                self._model,
-                None if state is None else state._state,
-                list(feeds),
-                [_typed(array) for array in arrays],
-                [_typed(out[name]) if name in out else None for name in names],
-            )
-        outputs = Outputs(
-            (name, out[name] if name in out else numpy.asarray(memoryview(tensor)))
-            for name, tensor in zip(names, tensors, strict=True)
-        )
-        outputs.stats = StepStats._of(stats)
+        buffers = _buffers(out, names) if out else ()
+        if state is None:
+            step = self._step(feeds, out=buffers, report=True)
+        else:
+            with state._lock:
+                step = self._step(feeds, out=buffers, report=True, state=state._state)
+        outputs = Outputs(zip(names, step["outputs"], strict=True))
+        if out:
+            outputs.update(out)
+        outputs.stats = StepStats(**step["stats"])
         return outputs
 
     def trim(self) -> int:
         """Gives back the arenas that no step is using, and says how many bytes they had."""
-        from aliquot import _runtime
+        return self._runtime.trim(model=self._model)
 
-        return _runtime.trim(self._model)
+    def _step(
+        self,
+        feeds: Mapping[str, object],
+        *,
+        out: Sequence[NDArray[Any] | None] = (),
+        report: bool = False,
+        state: object = None,
+        stop: object = None,
+    ) -> _Step:
+        return self._runtime.run(
+            model=self._model,
+            state=state,
+            feeds=feeds,
+            convert=self._as_array,
+            out=out,
+            report=report,
+            stop=stop,
+        )
 
+    def _as_array(self, name: str, values: ArrayLike) -> NDArray[Any]:
+        """Python's numbers take the input's type, unless they would lose more than rounding."""
+        import numpy
 
-def _typed(array: NDArray[Any]) -> tuple[str, NDArray[Any]]:
-    return array.dtype.name if array.dtype.isnative else array.dtype.str, array
+        array = numpy.asarray(values)
+        if name not in self._input_types or not isinstance(values, _UNTYPED):
+            return array
+        dtype = self._input_types[name]
+        if array.dtype.kind not in ("biufc" if dtype.startswith("complex") else "biuf"):
+            return array
+        with numpy.errstate(invalid="ignore"):
+            typed = array.astype(dtype, copy=False)
+        if typed.dtype.kind in "biu" and not numpy.array_equal(typed, array):
+            raise ValueError(f"the input {name!r} was given values that {dtype} cannot hold")
+        return typed

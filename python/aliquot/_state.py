@@ -27,71 +27,52 @@ class State:
     def __init__(self, model: object, state: object) -> None:
         from aliquot import _runtime
 
+        self._runtime = _runtime
         self._model = model  # It must outlive the state.
         self._state = state
         self._lock = threading.Lock()
-        pairs, self.output_names = _runtime.state_describe(state)
-        self.pairs = dict(pairs)
+        about = _runtime.state_describe(state=state)
+        self.pairs, self.output_names = about["pairs"], about["output_names"]
 
     @property
     def length(self) -> int:
         """The positions so far, with those that a window has dropped."""
-        return self._sizes()[0]
+        with self._lock:
+            return self._runtime.state_length(state=self._state)
 
     @property
     def nbytes(self) -> int:
-        return self._sizes()[1]
+        with self._lock:
+            return self._runtime.state_bytes(state=self._state)
 
     def __iter__(self) -> Iterator[str]:
         """The inputs of the pairs."""
         return iter(self.pairs.values())
 
     def __getitem__(self, name: str) -> NDArray[Any]:
-        import numpy
-
-        from aliquot import _runtime
-
         with self._lock:
-            return numpy.asarray(memoryview(_runtime.state_get(self._state, name)))
+            return self._runtime.state_get(state=self._state, name=name)
 
     def __setitem__(self, name: str, value: ArrayLike) -> None:
-        import numpy
-
-        from aliquot import _runtime
-        from aliquot._model import _typed
-
-        array = numpy.require(numpy.asarray(value), None, ["C", "A"])
         with self._lock:
-            _runtime.state_set(self._state, name, _typed(array))
+            self._runtime.state_set(state=self._state, name=name, value=value)
 
     def truncate(self, length: int) -> None:
         """Goes back to the first `length` positions."""
-        from aliquot import _runtime
-
         with self._lock:
-            _runtime.state_truncate(self._state, length)
+            self._runtime.state_truncate(state=self._state, length=length)
 
     def reset(self) -> None:
         """Makes it as new, and gives its memory back."""
-        from aliquot import _runtime
-
         with self._lock:
-            _runtime.state_reset(self._state)
+            self._runtime.state_reset(state=self._state)
 
     def clone(self) -> State:
         """Shares the bytes. Of two that go on from one point, the second copies them then."""
-        from aliquot import _runtime
-
         with self._lock:
-            return State(self._model, _runtime.state_clone(self._state))
+            return State(self._model, self._runtime.state_clone(state=self._state))
 
     __copy__ = clone
 
     def __deepcopy__(self, memo: object) -> State:
         return self.clone()
-
-    def _sizes(self) -> tuple[int, int]:
-        from aliquot import _runtime
-
-        with self._lock:
-            return _runtime.state_sizes(self._state)
