@@ -65,6 +65,15 @@ bool IsGeluGate(const Rewriter& at, ValueId gate, ValueId x) {
   return argument.factors == std::vector{x} && IsAbout(argument.constant, std::numbers::sqrt2 / 2);
 }
 
+// Whether `gate` is x + 3, clipped to [0, 6].
+bool IsHardSwishGate(const Rewriter& at, ValueId gate, ValueId x) {
+  const Node* clip = at.SoleProducer(gate, "Clip");
+  if (clip == nullptr || clip->inputs.size() != 3) return false;
+  const auto [shifted, shift] = BesideScalar(at, at.SoleProducer(clip->inputs[0], "Add"));
+  return shifted == x && shift == 3 && ScalarOf(at, clip->inputs[1]) == 0 &&
+         ScalarOf(at, clip->inputs[2]) == 6;
+}
+
 // x times a function of x: GELU, SiLU and HardSwish.
 void FuseGate(Rewriter& at) {
   Product product;
@@ -75,6 +84,9 @@ void FuseGate(Rewriter& at) {
     const ValueId gate = product.factors[1 - side];
     if (at.type(x) != at.type(at.node().outputs[0])) continue;
     if (product.constant == 0.5 && IsGeluGate(at, gate, x)) return at.Finish("Gelu", {x});
+    if (IsAbout(product.constant, 1.0 / 6) && IsHardSwishGate(at, gate, x)) {
+      return at.Finish("HardSwish", {x});
+    }
     if (product.constant != 1) continue;
     const Node* sigmoid = at.SoleProducer(gate, "Sigmoid");
     if (sigmoid != nullptr && sigmoid->inputs[0] == x) return at.Finish("_Silu", {x});
@@ -153,10 +165,11 @@ void FuseAddend(Rewriter& at, const TensorType& type) {
 
 void FusePatterns(Rewriter& at) {
   const std::string& op = at.node().op;
-  if (op != "Mul" && op != "Add") return;
+  const bool scales = op == "Mul" || (op == "Div" && ScalarOf(at, at.input(1)));
+  if (!scales && op != "Add") return;
   const std::optional<TensorType> type = at.type(at.node().outputs[0]);
   if (!type || type->dtype != DType::kFloat32) return;
-  op == "Mul" ? FuseGate(at) : FuseLayerNormalization(at, *type);
+  scales ? FuseGate(at) : FuseLayerNormalization(at, *type);
 }
 
 void FuseEpilogue(Rewriter& at) {

@@ -124,6 +124,8 @@ class Blocker {
     const Node& node = at_->node();
     const std::optional<Shape> output = ImageShape(node.outputs[0]);
     if (!output || node.outputs.size() > 1) return;
+    // A network's last few channels would be mostly padding.
+    if (2 * (*output)[1] <= BlockSize() && !leads_to_conv_[node.outputs[0]]) return;
     std::vector<std::optional<Shape>> shapes;  // Absent for scalars, which stay as they are.
     for (const ValueId input : node.inputs) {
       std::optional<Shape>& shape = shapes.emplace_back();
