@@ -2,9 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
+#include <stop_token>
 #include <string>
-#include <utility>
+#include <string_view>
+#include <vector>
 
 #include <absl/status/statusor.h>
 
@@ -12,28 +15,59 @@
 
 namespace aliquot::internal {
 
-// An open regular file. Errors do not name it: the caller knows what to call it.
+// The same in every process. `seed` chains it to an earlier hash.
+uint64_t HashBytes(std::span<const std::byte> bytes, uint64_t seed = 0);
+uint64_t HashText(std::string_view text, uint64_t seed = 0);
+
+// An open regular file, or bytes in memory that stand for one. Errors do not name it: the caller
+// knows what to call it.
 class InputFile {
  public:
-  static absl::StatusOr<InputFile> Open(const std::string& path);
-  InputFile(InputFile&& other) noexcept
-      : descriptor_(std::exchange(other.descriptor_, -1)), size_(other.size_) {}
+  // What a file holds: a hash of each block.
+  using Digest = std::shared_ptr<const std::vector<uint64_t>>;
+
+  // Once `stop` is requested, reading fails with kCancelled.
+  static absl::StatusOr<InputFile> Open(const std::string& path, std::stop_token stop = {});
+  // The bytes must outlive it.
+  explicit InputFile(std::span<const std::byte> bytes, std::stop_token stop = {})
+      : memory_(bytes.data()), size_(bytes.size()), stop_(std::move(stop)) {}
+  InputFile(InputFile&& other) noexcept;
   ~InputFile();
 
   int descriptor() const { return descriptor_; }
   uint64_t size() const { return size_; }
 
-  // Both fail if the file ends too soon, the second before it allocates.
+  // All three fail if the file ends too soon, the last before it allocates.
+  absl::Status CheckRange(uint64_t offset, size_t bytes) const;
   absl::Status Read(uint64_t offset, std::span<std::byte> bytes) const;
   absl::StatusOr<Tensor> ReadTensor(uint64_t offset, DType dtype, const Shape& shape) const;
 
- private:
-  explicit InputFile(int descriptor) : descriptor_(descriptor) {}
-  absl::Status CheckRange(uint64_t offset, size_t bytes) const;
+  // Reads it from `offset` to the end.
+  absl::StatusOr<Digest> TakeDigest(uint64_t offset = 0) const;
+  // From now on, reading fails where the file is not as it was when it gave that of the whole.
+  void Expect(Digest digest) { expected_ = std::move(digest); }
 
-  int descriptor_;
-  uint64_t size_ = 0;
+ private:
+  absl::Status ReadUnchecked(uint64_t offset, std::span<std::byte> bytes) const;
+
+  int descriptor_ = -1;
+  const std::byte* memory_;  // Unless there is a descriptor.
+  uint64_t size_;
+  std::stop_token stop_;
+  Digest expected_;
 };
+
+inline uint64_t HashOf(const InputFile::Digest& digest, uint64_t seed = 0) {
+  return HashBytes(std::as_bytes(std::span(*digest)), seed);
+}
+
+// What errno says, as kUnavailable.
+absl::Status LastSystemError();
+// Takes the disk's space for a range of a file that is open for writing.
+absl::Status ReserveInFile(int descriptor, uint64_t offset, uint64_t bytes);
+
+// kCancelled if a stop was requested.
+absl::Status CheckLoadGoesOn(const std::stop_token& stop);
 
 // Makes each element of a bool tensor 0 or 1. A file may hold any byte there.
 void NormalizeBools(Tensor& tensor);

@@ -1,10 +1,12 @@
 runtime_sources += files(
   'file.cc',
   'model_file.cc',
+  'model_source.cc',
   'npy.cc',
   'onnx/import.cc',
   'onnx/proto_file.cc',
   'onnx/upgrade.cc',
+  'spill.cc',
   'tensor_pool.cc',
   'tensorflow/graph_def.cc',
   'tensorflow/groups.cc',

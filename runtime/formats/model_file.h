@@ -8,6 +8,7 @@
 #include <absl/status/statusor.h>
 
 #include "aliquot/runtime/graph.h"
+#include "runtime/formats/model_source.h"
 
 namespace aliquot::internal {
 
@@ -22,16 +23,25 @@ struct ImportOptions {
   bool invents_other_feeds = false;
   // If not null, it gets the paths of the files that hold the model's external data.
   std::vector<std::string>* external_files = nullptr;
+  // Gives the large tensors of an ONNX model.
+  Allocator* allocator = &DefaultAllocator();
 };
 
 // Whether the name ends in .pb or .pbtxt, in either case. Any other is that of an ONNX model.
 bool IsGraphDef(const std::string& path);
+bool IsTextGraphDef(const std::string& path);
 
-// Errors name the file, and say what it is if it is something else. Thread-safe.
+// The errors of these three name the file, and say what it is if it is something else. Thread-safe.
+absl::StatusOr<ModelSource> OpenModel(const std::string& path, std::stop_token stop = {});
+absl::StatusOr<Graph> ImportModel(ModelSource& source, const ImportOptions& options);
 absl::StatusOr<Graph> ImportModel(const std::string& path, const ImportOptions& options = {});
 
-// The two readers that ImportModel chooses from. Their errors do not name the file.
-absl::StatusOr<Graph> ReadOnnxGraph(const std::string& path, const ImportOptions& options);
-absl::StatusOr<Graph> ReadTensorFlowGraph(const std::string& path, const ImportOptions& options);
+// Seals the source, and gives a hash of all that ImportModel's graph then depends on.
+absl::StatusOr<uint64_t> IdentifyModel(ModelSource& source, const ImportOptions& options);
+
+// What those choose from. Their errors do not name the file.
+absl::StatusOr<Graph> ReadOnnxGraph(ModelSource& source, const ImportOptions& options);
+absl::StatusOr<Graph> ReadTensorFlowGraph(ModelSource& source, const ImportOptions& options);
+absl::StatusOr<uint64_t> SealOnnxModel(ModelSource& source);
 
 }  // namespace aliquot::internal

@@ -49,12 +49,15 @@ constexpr FileSignature kOtherFormats[] = {
 };
 
 // Empty if the file cannot be read.
-std::string FirstBytes(const std::string& path) {
+std::string FirstBytes(const InputFile& file) {
   constexpr uint64_t kEnough = 512;
+  std::string head(std::min(file.size(), kEnough), '\0');
+  return file.Read(0, std::as_writable_bytes(std::span(head))).ok() ? head : "";
+}
+
+std::string FirstBytes(const std::string& path) {
   const absl::StatusOr<InputFile> file = InputFile::Open(path);
-  std::string head(file.ok() ? std::min(file->size(), kEnough) : 0, '\0');
-  if (file.ok() && !file->Read(0, std::as_writable_bytes(std::span(head))).ok()) head.clear();
-  return head;
+  return file.ok() ? FirstBytes(*file) : "";
 }
 
 const char* MatchSignature(std::span<const FileSignature> signatures, std::string_view head) {
@@ -62,6 +65,10 @@ const char* MatchSignature(std::span<const FileSignature> signatures, std::strin
     if (head.size() > offset && head.substr(offset).starts_with(magic)) return description;
   }
   return nullptr;
+}
+
+const char* MatchStandIn(const std::string& head) {
+  return MatchSignature(kStandIns, std::string(absl::StripLeadingAsciiWhitespace(head)));
 }
 
 // The name of a zip archive's first member is near its start.
@@ -75,12 +82,8 @@ const char* DescribeArchive(const std::string& head) {
 }
 
 // Null if it is nothing that is known here.
-const char* DescribeOtherFile(const std::filesystem::path& path, FileKind expected) {
-  std::error_code ignored;
-  if (exists(path / "saved_model.pb", ignored) || exists(path / "saved_model.pbtxt", ignored)) {
-    return kSavedModel;
-  }
-  const std::string head = FirstBytes(path);
+const char* DescribeOtherFile(const std::string& head, FileKind expected) {
+  if (const char* stand_in = MatchStandIn(head)) return stand_in;
   if (head.starts_with("PK\3\4")) return DescribeArchive(head);
   if (head.starts_with("\x93NUMPY")) {
     return expected != FileKind::kTensor ? "a .npy array, not a model" : nullptr;
@@ -99,15 +102,24 @@ const char* DescribeOtherFile(const std::filesystem::path& path, FileKind expect
 }  // namespace
 
 std::optional<std::string> DescribeStandIn(const std::string& path) {
-  const std::string head(absl::StripLeadingAsciiWhitespace(FirstBytes(path)));
-  const char* description = MatchSignature(kStandIns, head);
+  const char* description = MatchStandIn(FirstBytes(path));
   return description != nullptr ? std::optional(Text("it is ", description)) : std::nullopt;
 }
 
 absl::Status AtFile(const absl::Status& failure, const std::string& path, FileKind expected) {
-  if (const auto stand_in = DescribeStandIn(path)) return Invalid(path, ": ", *stand_in);
-  const char* other = DescribeOtherFile(path, expected);
+  const auto holds = [&](const char* name) {
+    std::error_code ignored;
+    return exists(std::filesystem::path(path) / name, ignored);
+  };
+  const char* other = holds("saved_model.pb") || holds("saved_model.pbtxt")
+                          ? kSavedModel
+                          : DescribeOtherFile(FirstBytes(path), expected);
   return other != nullptr ? Invalid(path, ": it is ", other) : Annotate(failure, path);
+}
+
+absl::Status AtBytes(const absl::Status& failure, const InputFile& bytes) {
+  const char* other = DescribeOtherFile(FirstBytes(bytes), FileKind::kOnnxModel);
+  return Annotate(other != nullptr ? Invalid("it is ", other) : failure, "the model");
 }
 
 }  // namespace aliquot::internal

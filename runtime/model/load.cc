@@ -3,17 +3,16 @@
 #include <malloc.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <set>
 
 #include "kernels/threads.h"
 #include "runtime/compile/phases.h"
+#include "runtime/formats/spill.h"
 #include "runtime/graph/graph_index.h"
 #include "runtime/graph/normalize.h"
 #include "runtime/graph/prepare.h"
 #include "runtime/model/model_state.h"
 #include "runtime/weights/constants.h"
-#include "runtime/weights/stamp.h"
 #include "runtime/weights/weight_cache.h"
 
 namespace aliquot {
@@ -33,18 +32,26 @@ absl::Status CheckModelOptions(const ModelOptions& options) {
     }
   }
   if (options.max_cached_plans < 1) return Invalid("max_cached_plans must be at least 1");
+  if (options.weight_window && options.cache_dir.empty()) {
+    return Invalid("a window of weights needs a cache folder, from which to read them again");
+  }
   return absl::OkStatus();
 }
 
-absl::StatusOr<PackedGraph> PackGraph(Graph source, const ModelOptions& options) {
+absl::StatusOr<PackedGraph> PackGraph(Graph source, const ModelOptions& options,
+                                      Allocator& /*folded*/) {
   const ThreadCount threads(options.threads);
   PackedGraph packed{.graph = std::move(source)};
   Graph& graph = packed.graph;
   if (graph.outputs.empty()) return Invalid("the graph has no outputs");
   ALIQUOT_RETURN_IF_ERROR(SortAndPrune(graph));
-  packed.output_names.reserve(graph.outputs.size());
-  for (const ValueId output : graph.outputs) {
-    packed.output_names.push_back(graph.values[output].name);
+  packed.metadata = std::exchange(graph.metadata, {});
+  packed.outputs = std::exchange(graph.declared_outputs, {});
+  if (packed.outputs.size() != graph.outputs.size()) {
+    packed.outputs.assign(graph.outputs.size(), {});
+  }
+  for (size_t i = 0; i < graph.outputs.size(); ++i) {
+    packed.outputs[i].name = graph.values[graph.outputs[i]].name;
   }
   for (Value& value : graph.values) {
     value.type.reset();
@@ -55,50 +62,54 @@ absl::StatusOr<PackedGraph> PackGraph(Graph source, const ModelOptions& options)
   return packed;
 }
 
-CacheRequest RequestForGraph(Graph& graph, const std::string& folder) {
+uint64_t IdentifyGraph(Graph& graph) {
   PackedGraph whole{.graph = std::move(graph)};
   const GraphImage image = EncodeGraph(whole);
-  uint64_t hash = HashBytes(as_bytes(std::span(image.index)));
-  for (const GraphImage::Piece& piece : image.pieces) hash = HashBytes(piece.bytes, hash);
-  graph = std::move(whole.graph);
-  return {folder, "graph", Text(hash)};
-}
-
-// The folder is resolved but not the file, whose external data lies beside the link.
-std::filesystem::path FullPath(const std::string& path) {
-  std::error_code ignored;
-  const std::filesystem::path whole = std::filesystem::absolute(path, ignored);
-  return weakly_canonical(whole.parent_path(), ignored) / whole.filename();
-}
-
-CacheRequest RequestForFile(const std::string& path, const ImportOptions& import,
-                            const std::string& folder) {
-  const std::filesystem::path full = FullPath(path);
-  CacheRequest request{folder, full.stem().string(), full.string()};
-  for (const std::string& fetch : import.fetches) request.identity += Text('\0', "fetch ", fetch);
-  if (!IsGraphDef(path)) return request;
-  request.identity += Text('\0', import.invents_other_feeds);
-  for (const std::string& feed : import.feeds) {
-    request.identity += Text('\0', "feed ", feed);
-    if (!import.type_of_feed) continue;
-    const absl::StatusOr<DType> dtype = import.type_of_feed(feed);
-    if (dtype.ok()) request.identity += Text('\0', *dtype);
+  uint64_t hash = HashText(image.index);
+  for (const auto& [offset, tensor] : image.pieces) {
+    hash = HashBytes({tensor->raw(), tensor->bytes()}, hash);
   }
-  return request;
+  graph = std::move(whole.graph);
+  return hash;
 }
 
-absl::StatusOr<PackedGraph> PackFile(const std::string& path, ImportOptions import,
-                                     const ModelOptions& options) {
-  std::vector<std::string> sources;
-  import.external_files = &sources;
-  ALIQUOT_ASSIGN_OR_RETURN(Graph graph, ImportModel(path, import));
-  absl::StatusOr<PackedGraph> packed =
-      Catching([&] { return PackGraph(std::move(graph), options); });
-  if (!packed.ok()) return Annotate(packed.status(), path);
-  sources.insert(sources.begin(), path);
-  for (std::string& source : sources) source = FullPath(source).string();
-  packed->sources = std::move(sources);
-  return packed;
+// `pack` takes the weights, and all that it makes of them, from the allocator that it is given.
+using Packer = absl::FunctionRef<absl::StatusOr<PackedGraph>(Allocator&)>;
+
+// So that a load passes no limit, even one that it then turns out not to fit.
+absl::StatusOr<PackedGraph> PackWithinLimits(const ModelOptions& options, Packer pack) {
+  if (!options.weight_window && !options.total_memory_limit) return pack(DefaultAllocator());
+  const Spill::Handle spill =
+      Spill::Make(options.weight_window ? 0 : *options.total_memory_limit, options.cache_dir);
+  absl::StatusOr<PackedGraph> packed = pack(*spill);
+  if (packed.ok() || spill->failure().ok()) return packed;
+  return absl::ResourceExhaustedError(spill->failure().message());
+}
+
+absl::StatusOr<PackedGraph> PackOrMap(const ModelOptions& options,
+                                      absl::FunctionRef<absl::StatusOr<uint64_t>()> identify,
+                                      Packer pack, std::vector<std::string>& warnings) {
+  ALIQUOT_RETURN_IF_ERROR(CheckLoadGoesOn(options.stop));
+  const auto pack_anew = [&] { return PackWithinLimits(options, pack); };
+  if (options.cache_dir.empty()) return pack_anew();
+  absl::StatusOr<uint64_t> identity = identify();
+  if (identity.ok()) *identity = HashText(NamesOfLoadPasses(), *identity);
+  return PackThroughCache(options, identity, pack_anew, warnings);
+}
+
+// Brings weights that are not mapped to where they will stay, unless they are past the total limit.
+absl::Status HouseWeights(PackedGraph& packed, const ModelOptions& options) {
+  const size_t bytes = ConstantBytes(packed.graph);
+  if (packed.mapped_bytes > 0 || bytes > options.total_memory_limit.value_or(SIZE_MAX)) {
+    return absl::OkStatus();
+  }
+  absl::Status status;
+  if (options.weight_allocator != nullptr) {
+    status = MoveConstants(packed.graph, *options.weight_allocator);
+  } else if (options.total_memory_limit) {
+    status = MoveSpilledConstants(packed.graph);
+  }
+  return Annotate(status, "the weights take ", bytes, " bytes");
 }
 
 absl::Status DescribeInputs(ModelState& model) {
@@ -110,8 +121,8 @@ absl::Status DescribeInputs(ModelState& model) {
     if (!names.insert(name).second) return Invalid("two inputs have the name '", name, "'");
     const bool read = !index.readers(input.value).empty() || index.is_output(input.value);
     model.input_is_read.push_back(read);
-    model.inputs.push_back(
-        {name, input.dtype, input.shape, input.dim_names, read && !input.fallback});
+    model.inputs.push_back({name, input.dtype, input.shape, input.dim_names,
+                            read && !input.fallback, static_cast<bool>(input.fallback)});
   }
   return absl::OkStatus();
 }
@@ -136,14 +147,13 @@ absl::Status PlanAhead(ModelState& model) {
 
 absl::StatusOr<Model> Assemble(PackedGraph packed, ModelOptions options,
                                std::vector<std::string> warnings) {
-  if (options.weight_allocator != nullptr && packed.mapped_bytes == 0) {
-    ALIQUOT_RETURN_IF_ERROR(Annotate(MoveConstants(packed.graph, *options.weight_allocator),
-                                     "the weights take ", ConstantBytes(packed.graph), " bytes"));
-  }
+  ALIQUOT_RETURN_IF_ERROR(HouseWeights(packed, options));
   auto model = std::make_unique<ModelState>();
   model->options = std::move(options);
   model->graph = std::move(packed.graph);
-  model->output_names = std::move(packed.output_names);
+  model->outputs = std::move(packed.outputs);
+  for (const Model::Output& output : model->outputs) model->output_names.push_back(output.name);
+  model->metadata = std::move(packed.metadata);
   model->warnings = std::move(warnings);
   model->mapped_bytes = packed.mapped_bytes;
   model->weight_bytes = packed.mapped_bytes == 0 ? ConstantBytes(model->graph) : 0;
@@ -157,26 +167,40 @@ absl::StatusOr<Model> Assemble(PackedGraph packed, ModelOptions options,
   return ModelState::Wrap(std::move(model));
 }
 
+absl::StatusOr<Model> LoadSource(ModelSource& source, ImportOptions import, ModelOptions options) {
+  const std::string name = source.path().empty() ? "the model" : source.path();
+  const auto pack = [&](Allocator& allocator) -> absl::StatusOr<PackedGraph> {
+    import.allocator = &allocator;
+    ALIQUOT_ASSIGN_OR_RETURN(Graph graph, ImportModel(source, import));
+    absl::StatusOr<PackedGraph> packed =
+        Catching([&] { return PackGraph(std::move(graph), options, allocator); });
+    return packed.ok() ? std::move(packed) : Annotate(packed.status(), name);
+  };
+  return Catching([&]() -> absl::StatusOr<Model> {
+    const auto identify = [&] { return IdentifyModel(source, import); };
+    std::vector<std::string> warnings;
+    ALIQUOT_ASSIGN_OR_RETURN(PackedGraph packed, PackOrMap(options, identify, pack, warnings));
+    if (import.external_files != nullptr) *import.external_files = source.ExternalPaths();
+    absl::StatusOr<Model> model =
+        Assemble(std::move(packed), std::move(options), std::move(warnings));
+    return model.ok() ? std::move(model) : Annotate(model.status(), name);
+  });
+}
+
 }  // namespace
 
 absl::StatusOr<Model> LoadModel(const std::string& path, const ImportOptions& import,
                                 ModelOptions options) {
   ALIQUOT_RETURN_IF_ERROR(CheckModelOptions(options));
-  return Catching([&]() -> absl::StatusOr<Model> {
-    const auto pack = [&] { return PackFile(path, import, options); };
-    std::vector<std::string> warnings;
-    ALIQUOT_ASSIGN_OR_RETURN(
-        PackedGraph packed,
-        options.cache_dir.empty()
-            ? pack()
-            : PackThroughCache(RequestForFile(path, import, options.cache_dir), pack, warnings));
-    if (import.external_files != nullptr) {
-      import.external_files->assign(packed.sources.begin() + 1, packed.sources.end());
-    }
-    absl::StatusOr<Model> model =
-        Assemble(std::move(packed), std::move(options), std::move(warnings));
-    return model.ok() ? std::move(model) : Annotate(model.status(), path);
-  });
+  ALIQUOT_ASSIGN_OR_RETURN(ModelSource source, OpenModel(path, options.stop));
+  return LoadSource(source, import, std::move(options));
+}
+
+absl::StatusOr<Model> LoadModel(std::span<const std::byte> onnx, const ImportOptions& import,
+                                ModelOptions options) {
+  ALIQUOT_RETURN_IF_ERROR(CheckModelOptions(options));
+  ModelSource source(onnx, options.stop);
+  return LoadSource(source, import, std::move(options));
 }
 
 }  // namespace internal
@@ -188,13 +212,12 @@ absl::StatusOr<Model> Model::Create(Graph graph, ModelOptions options) {
     return Invalid("a constant is in a device's memory, but models run on the CPU");
   }
   return Catching([&]() -> absl::StatusOr<Model> {
-    const auto pack = [&] { return PackGraph(std::move(graph), options); };
+    const auto identify = [&]() -> absl::StatusOr<uint64_t> { return IdentifyGraph(graph); };
+    const auto pack = [&](Allocator& folded) {
+      return PackGraph(std::move(graph), options, folded);
+    };
     std::vector<std::string> warnings;
-    ALIQUOT_ASSIGN_OR_RETURN(
-        PackedGraph packed,
-        options.cache_dir.empty()
-            ? pack()
-            : PackThroughCache(RequestForGraph(graph, options.cache_dir), pack, warnings));
+    ALIQUOT_ASSIGN_OR_RETURN(PackedGraph packed, PackOrMap(options, identify, pack, warnings));
     graph = {};
     return Assemble(std::move(packed), std::move(options), std::move(warnings));
   });
@@ -204,6 +227,12 @@ absl::StatusOr<Model> Model::Load(const std::string& path, ModelOptions options)
   return internal::LoadModel(path, {}, std::move(options));
 }
 
+absl::StatusOr<Model> Model::LoadBytes(std::span<const std::byte> onnx, ModelOptions options) {
+  return internal::LoadModel(onnx, {}, std::move(options));
+}
+
+const std::vector<Model::Output>& Model::outputs() const { return state_->outputs; }
+const Metadata& Model::metadata() const { return state_->metadata; }
 const std::vector<std::string>& Model::warnings() const { return state_->warnings; }
 
 }  // namespace aliquot

@@ -41,7 +41,9 @@ struct ModelState {
   Graph graph;  // After the passes that need no shapes.
   std::vector<Model::Input> inputs;
   std::vector<bool> input_is_read;
+  std::vector<Model::Output> outputs;
   std::vector<std::string> output_names;
+  Metadata metadata;
   std::vector<std::string> warnings;
   size_t weight_bytes = 0;
   size_t mapped_bytes = 0;

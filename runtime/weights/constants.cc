@@ -7,30 +7,36 @@
 
 #include "aliquot/allocator/status.h"
 #include "allocator/system/pages.h"
+#include "runtime/formats/spill.h"
 #include "scoped/storage.h"
 
 namespace aliquot::internal {
 namespace {
 
-void CollectStorages(const Graph& graph, std::set<const Storage*>& storages) {
+void CollectConstants(const Graph& graph, std::vector<const Tensor*>& tensors) {
   const auto add = [&](const Tensor& tensor) {
-    if (tensor) storages.insert(&Storage::Of(tensor));
+    if (tensor) tensors.push_back(&tensor);
   };
-  for (const Value& value : graph.values) add(value.constant);
-  for (const GraphInput& input : graph.inputs) add(input.fallback);
   for (const Node& node : graph.nodes) {
+    for (const ValueId input : node.inputs) {
+      // A graph that was made by hand may not have been checked yet.
+      if (input >= 0 && input < std::ssize(graph.values)) add(graph.values[input].constant);
+    }
     for (const auto& [name, attribute] : node.attributes) {
       if (const auto* tensor = std::get_if<Tensor>(&attribute)) add(*tensor);
     }
     for (const auto& body : node.bodies) {
-      if (body != nullptr) CollectStorages(*body, storages);
+      if (body != nullptr) CollectConstants(*body, tensors);
     }
   }
+  for (const Value& value : graph.values) add(value.constant);
+  for (const GraphInput& input : graph.inputs) add(input.fallback);
 }
 
 class ConstantMover {
  public:
-  explicit ConstantMover(Allocator& allocator) : allocator_(allocator) {}
+  ConstantMover(Allocator& allocator, bool (*is_to_move)(const Tensor&))
+      : allocator_(allocator), is_to_move_(is_to_move) {}
 
   absl::Status Move(Graph& graph) {
     for (Value& value : graph.values) ALIQUOT_RETURN_IF_ERROR(Move(value.constant));
@@ -53,7 +59,7 @@ class ConstantMover {
 
  private:
   absl::Status Move(Tensor& tensor) {
-    if (tensor.bytes() == 0) return absl::OkStatus();
+    if (!is_to_move_(tensor)) return absl::OkStatus();
     Tensor& moved = moved_[{tensor.raw(), tensor.bytes(), tensor.dtype()}];
     if (!moved) {
       ALIQUOT_ASSIGN_OR_RETURN(moved, Tensor::Allocate(tensor.dtype(), tensor.shape(), allocator_));
@@ -66,37 +72,47 @@ class ConstantMover {
   // Copies a huge page at a time, and gives each back if nothing else can read it.
   static void Drain(Tensor& tensor, std::byte* to) {
     const bool exclusive = tensor.IsExclusive();
-    for (size_t done = 0, bytes = 0; done < tensor.bytes(); done += bytes) {
-      std::byte* const from = tensor.raw() + done;
-      bytes = std::min(tensor.bytes() - done,
-                       kHugePageBytes - reinterpret_cast<uintptr_t>(from) % kHugePageBytes);
-      std::memcpy(to + done, from, bytes);
-      if (exclusive && bytes == kHugePageBytes) PurgePages(from, bytes);
-    }
+    ForEachSlab(tensor, [&](size_t offset, size_t bytes) {
+      std::memcpy(to + offset, tensor.raw() + offset, bytes);
+      if (exclusive && bytes == kHugePageBytes) PurgePages(tensor.raw() + offset, bytes);
+      return true;
+    });
   }
 
   Allocator& allocator_;
+  bool (*const is_to_move_)(const Tensor&);
   std::map<std::tuple<const std::byte*, size_t, DType>, Tensor> moved_;
 };
 
 }  // namespace
 
+std::vector<const Tensor*> ConstantsInOrderOfUse(const Graph& graph) {
+  std::vector<const Tensor*> tensors;
+  CollectConstants(graph, tensors);
+  return tensors;
+}
+
 size_t ConstantBytes(const Graph& graph) {
   std::set<const Storage*> storages;
-  CollectStorages(graph, storages);
   size_t bytes = 0;
-  for (const Storage* storage : storages) bytes += storage->bytes();
+  for (const Tensor* tensor : ConstantsInOrderOfUse(graph)) {
+    const Storage& storage = Storage::Of(*tensor);
+    if (storages.insert(&storage).second) bytes += storage.bytes();
+  }
   return bytes;
 }
 
 bool HasConstantOnDevice(const Graph& graph) {
-  std::set<const Storage*> storages;
-  CollectStorages(graph, storages);
-  return std::ranges::any_of(storages, &Storage::on_device);
+  return std::ranges::any_of(ConstantsInOrderOfUse(graph),
+                             [](const Tensor* tensor) { return IsOnDevice(*tensor); });
 }
 
 absl::Status MoveConstants(Graph& graph, Allocator& allocator) {
-  return ConstantMover(allocator).Move(graph);
+  return ConstantMover(allocator, [](const Tensor& each) { return each.bytes() > 0; }).Move(graph);
+}
+
+absl::Status MoveSpilledConstants(Graph& graph) {
+  return ConstantMover(DefaultAllocator(), IsSpilled).Move(graph);
 }
 
 }  // namespace aliquot::internal

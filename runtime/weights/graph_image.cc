@@ -1,8 +1,11 @@
 #include "runtime/weights/graph_image.h"
 
+#include <algorithm>
 #include <cstring>
 #include <map>
 #include <stdexcept>
+
+#include "runtime/weights/constants.h"
 
 namespace aliquot::internal {
 namespace {
@@ -28,9 +31,15 @@ void VisitMembers(T& object, Archive& archive) {
   } else if constexpr (std::is_same_v<Struct, GraphInput>) {
     auto& [value, dtype, shape, dim_names, fallback] = object;
     each(value, dtype, shape, dim_names, fallback);
-  } else {
+  } else if constexpr (std::is_same_v<Struct, DeclaredOutput>) {
+    auto& [name, dtype, shape, dim_names] = object;
+    each(name, dtype, shape, dim_names);
+  } else if constexpr (std::is_same_v<Struct, Graph>) {
     auto& [values, nodes, inputs, outputs, declared_outputs, metadata] = object;
-    each(values, nodes, inputs, outputs);
+    each(values, nodes, inputs, outputs, declared_outputs, metadata);
+  } else {
+    auto& [graph, outputs, metadata, mapped_bytes] = object;
+    each(graph, outputs, metadata);
   }
 }
 
@@ -43,7 +52,7 @@ class ImageWriter {
     } else if constexpr (std::is_aggregate_v<T>) {
       VisitMembers(field, *this);
     } else {
-      Field(static_cast<uint64_t>(field.end() - field.begin()));
+      Field(static_cast<uint64_t>(std::distance(field.begin(), field.end())));
       for (const auto& element : field) Field(element);
     }
   }
@@ -60,6 +69,10 @@ class ImageWriter {
     Field(body != nullptr);
     if (body) Field(*body);
   }
+  void Field(const Metadata::value_type& entry) {
+    Field(entry.first);
+    Field(entry.second);
+  }
   void Field(const Attributes::Entry& entry) {
     Field(entry.first);
     Field(static_cast<uint8_t>(entry.second.index()));
@@ -70,13 +83,18 @@ class ImageWriter {
     if (!tensor) return;
     Field(tensor.dtype());
     Field(tensor.shape());
+    Field(Place(tensor));
+  }
+
+  // Its offset in the data, where it is added if it is new.
+  uint64_t Place(const Tensor& tensor) {
     const auto [entry, is_new] = offsets_.try_emplace({tensor.raw(), tensor.bytes()});
     if (is_new && tensor.bytes() > 0) {
       entry->second = RoundUp(image.data_bytes, kAlignment);
-      image.pieces.push_back({entry->second, {tensor.raw(), tensor.bytes()}});
+      image.pieces.push_back({entry->second, &tensor});
       image.data_bytes = entry->second + tensor.bytes();
     }
-    Field(entry->second);
+    return entry->second;
   }
 
   GraphImage image;
@@ -110,6 +128,9 @@ class ImageReader {
   void Field(std::string& text) { text = Take(Count()); }
   void Field(std::shared_ptr<const Graph>& body) {
     if (Next<uint8_t>() != 0) body = std::make_shared<const Graph>(Next<Graph>());
+  }
+  void Field(Metadata& metadata) {
+    for (size_t left = Count(); left > 0; --left) Field(metadata[Next<std::string>()]);
   }
   void Field(Attributes& attributes) {
     for (size_t left = Count(); left > 0; --left) {
@@ -169,9 +190,10 @@ class ImageReader {
 
 GraphImage EncodeGraph(const PackedGraph& packed) {
   ImageWriter writer;
-  writer.Field(packed.graph);
-  writer.Field(packed.output_names);
-  writer.Field(packed.sources);
+  std::vector<const Tensor*> tensors = ConstantsInOrderOfUse(packed.graph);
+  std::ranges::stable_partition(tensors, [](const Tensor* each) { return IsSmallConstant(*each); });
+  for (const Tensor* tensor : tensors) writer.Place(*tensor);
+  writer.Field(packed);
   return std::move(writer.image);
 }
 
@@ -180,9 +202,7 @@ std::optional<PackedGraph> DecodeGraph(std::string_view index, std::span<const s
   ImageReader reader(index, data, std::move(owner));
   PackedGraph packed{.mapped_bytes = data.size()};
   try {
-    reader.Field(packed.graph);
-    reader.Field(packed.output_names);
-    reader.Field(packed.sources);
+    reader.Field(packed);
   } catch (const std::out_of_range&) {
     return std::nullopt;
   }

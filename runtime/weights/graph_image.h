@@ -16,18 +16,21 @@ namespace aliquot::internal {
 // A model's graph after the passes that need no shapes.
 struct PackedGraph {
   Graph graph;
-  std::vector<std::string> output_names;  // As they were before the passes.
-  std::vector<std::string> sources;       // The files that it was read from, the model's first.
-  size_t mapped_bytes = 0;                // Not 0 if its tensors lie in the cache.
+  // Not in the graph, of which every plan has a copy. The names are as they were before the passes.
+  std::vector<DeclaredOutput> outputs;
+  Metadata metadata;
+  size_t mapped_bytes = 0;  // Not 0 if its tensors lie in the cache.
 };
 
 struct GraphImage {
   struct Piece {
     size_t offset;  // In the data. They rise.
-    std::span<const std::byte> bytes;
+    const Tensor* tensor;
   };
   std::string index;
-  std::vector<Piece> pieces;  // They point into the graph. Tensors that share bytes have one.
+  // They point into the graph, and tensors that share bytes have one. The small ones come first,
+  // which planning reads too, and then the rest in the order in which a step reads them.
+  std::vector<Piece> pieces;
   size_t data_bytes = 0;
 };
 GraphImage EncodeGraph(const PackedGraph& packed);

@@ -7,6 +7,7 @@
 #include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 
+#include "aliquot/runtime/model.h"
 #include "runtime/weights/graph_image.h"
 
 namespace aliquot::internal {
@@ -15,16 +16,13 @@ namespace aliquot::internal {
 // it before main. `describe` is called for each model that uses a cache.
 void RegisterPackingCondition(std::string (*describe)());
 
-struct CacheRequest {
-  std::string folder;
-  std::string label;     // The file's name starts with it.
-  std::string identity;  // Tells this graph from all others, but for what its sources hold.
-};
-
-// The graph from the cache. If that has none for these sources, this build and this CPU, `pack`
-// makes it, while other processes and threads that want the same wait. Fails only if `pack` does:
-// if the folder cannot be written, the graph stays in memory and `warnings` says why.
-absl::StatusOr<PackedGraph> PackThroughCache(const CacheRequest& request,
+// The graph from `options.cache_dir`. `identity` is a hash of all that it is made from, but for
+// this build and the packing conditions. If the folder has no such graph, `pack` makes it, while
+// other processes and threads that want the same wait. If it cannot be cached, as when `identity`
+// is an error, it stays in memory and `warnings` says why; with a window of weights, that is a
+// failure.
+absl::StatusOr<PackedGraph> PackThroughCache(const ModelOptions& options,
+                                             const absl::StatusOr<uint64_t>& identity,
                                              absl::FunctionRef<absl::StatusOr<PackedGraph>()> pack,
                                              std::vector<std::string>& warnings);
 

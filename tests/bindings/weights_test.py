@@ -1,5 +1,6 @@
 """What a model makes its process hold: the reported sizes, the limits and the weight cache."""
 
+import fcntl
 import json
 import os
 import re
@@ -7,6 +8,7 @@ import resource
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from glob import glob
 
 import aliquot
 import pytest
@@ -224,20 +226,56 @@ def test_a_warm_cache_gives_the_same_bits_without_private_memory(run, decoder, t
 
 
 @pytest.mark.parametrize("external", [False, True])
-def test_a_cache_follows_its_model(small, tmp_path, external):
+def test_a_cache_follows_what_its_model_holds_and_not_where_it_is(small, tmp_path, external):
     cache = tmp_path / "cache"
     for seed in (0, 1):
         (tmp_path / "data").unlink(missing_ok=True)
         path = small(seed, save_as_external_data=external, location="data")
         assert check(path, seed, cache_dir=cache).mapped_bytes > 0
-    (file,) = cache.iterdir()
-    made = file.stat().st_ino
-    path.touch()
-    os.utime(file)
-    check(path, 1, cache_dir=cache, prefer="memory", threads=2)
-    assert file.stat().st_ino == made
+    made = {file.stat().st_ino for file in cache.iterdir()}
+    copy = shutil.copytree(tmp_path, tmp_path / "copy", ignore=lambda *_: ["cache", "copy"])
+    for file in cache.iterdir():
+        os.utime(file)
+    renamed = (copy / path.name).rename(copy / "other.onnx")
+    check(renamed, 1, cache_dir=cache, prefer="memory", threads=2)
+    assert len(made) == 2 and {file.stat().st_ino for file in cache.iterdir()} == made
     fetched = aliquot.Model(path, fetch="h", cache_dir=cache).run({"x": integers(4, 200)})
     assert fetched["h"].shape == (4, 300)
+
+
+def test_a_cache_sees_writes_through_a_mapping(small, tmp_path):
+    path = small(save_as_external_data=True, location="data")
+    weights = np.memmap(tmp_path / "data", np.float32, "r+", shape=(200, 300))
+    for seed in (1, 2):  # Only the first write changes the file's times.
+        weights[:] = integers(200, 300, seed=seed)
+        check(path, seed, cache_dir=tmp_path / "cache")
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_a_model_that_changes_as_it_loads_poisons_no_cache(small, tmp_path, external):
+    """The load has hashed its files and waits for the lock, when they are written over."""
+
+    def write(seed):
+        (tmp_path / "data").unlink(missing_ok=True)
+        path = small(seed, save_as_external_data=external, location="data")
+        return path, (tmp_path / "data" if external else path)
+
+    other = write(1)[1].read_bytes()
+    path, weights = write(0)
+    own, cache = weights.read_bytes(), tmp_path / "cache"
+    check(path, cache_dir=cache)
+    (file,) = cache.iterdir()
+    draft = file.rename(file.with_suffix(".weights.part"))
+    with ThreadPoolExecutor(1) as pool, draft.open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        load = pool.submit(aliquot.Model, path, cache_dir=cache)
+        while sum(os.path.realpath(fd) == str(draft) for fd in glob("/proc/self/fd/*")) < 2:
+            assert not load.done()
+        weights.write_bytes(other)
+    with pytest.raises(ValueError, match="it changed while it was being read"):
+        load.result()
+    weights.write_bytes(own)
+    check(path, 0, cache_dir=cache)
 
 
 def test_a_damaged_cache_is_made_again(small, tmp_path):
@@ -310,6 +348,16 @@ def test_a_model_counts_towards_the_limit_and_the_trace_of_its_process(
     run(PRELUDE + script, "--memory-limit", "100M", "--trace", "t", args=[decoder[0]], status=8)
     summary = [build / "aliquot", "trace", "summary", tmp_path / "t", "--json"]
     assert json.loads(subprocess.check_output(summary))["peak_bytes"] > decoder[1]["table"].nbytes
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can set groups")
+def test_resident_bytes_is_right_for_a_user_with_many_groups(small, command):
+    path, ballast = small(), np.ones(100 * MIB, np.uint8)  # Or it would give this process's peak.
+    few, many = (
+        json.loads(command(path, extra_groups=range(10**9, 10**9 + count)).stdout)["resident_bytes"]
+        for count in (0, 1000)
+    )
+    assert many == pytest.approx(few, abs=4 * MIB) and many < ballast.nbytes
 
 
 def test_stats_still_unpack_as_five_counts(small):

@@ -1,6 +1,11 @@
 // How many bytes a model's weights take, and where they lie.
+#include <fcntl.h>
+#include <sys/file.h>
 #include <unistd.h>
 
+#include <bit>
+#include <cmath>
+#include <cstring>
 #include <filesystem>
 #include <numeric>
 #include <thread>
@@ -9,6 +14,7 @@
 
 #include "aliquot/allocator/limit_allocator.h"
 #include "aliquot/runtime/model.h"
+#include "runtime/formats/tensor_pool.h"
 #include "runtime/weights/graph_image.h"
 #include "tests/test_util.h"
 
@@ -146,10 +152,56 @@ TEST(WeightCache, ThreadsThatRaceShareOneFile) {
   EXPECT_EQ(std::filesystem::remove_all(folder), 2);  // With the folder itself.
 }
 
+TEST(WeightCache, ALoadThatWaitsForAnotherWriterCanBeStopped) {
+  const std::string folder = Text(testing::TempDir(), "waiting-", getpid());
+  Must(Model::Create(TiedGraph(Tie::kGemm), {.cache_dir = folder}));
+  const std::string file = std::filesystem::directory_iterator(folder)->path();
+  std::filesystem::rename(file, file + ".part");
+  const int lock = open((file + ".part").c_str(), O_RDONLY);
+  ASSERT_EQ(flock(lock, LOCK_EX), 0);
+  {
+    const std::jthread loader([&](const std::stop_token& stop) {
+      EXPECT_TRUE(absl::IsCancelled(
+          Model::Create(TiedGraph(Tie::kGemm), {.cache_dir = folder, .stop = stop}).status()));
+    });
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+  }
+  close(lock);
+  EXPECT_EQ(std::filesystem::remove_all(folder), 2);  // The other's draft is still there.
+}
+
+Tensor ReadNarrow(const std::vector<float>& values) {
+  const internal::InputFile file(std::as_bytes(std::span(values)));
+  return Must(internal::TensorPool(DefaultAllocator())
+                  .Read(file, 0, DType::kFloat32, {std::ssize(values)}, {.narrow = true}));
+}
+
+TEST(TensorPool, NarrowsEveryFiniteHalfAndNothingElse) {
+  std::vector<float> halves, brains;
+  std::vector<uint16_t> half_bits;
+  for (uint32_t bits = 0; bits <= 0xffff; ++bits) {
+    brains.push_back(std::bit_cast<float>(bits << 16));
+    const int exponent = static_cast<int>(bits >> 10) % 32;
+    if (exponent == 31) continue;
+    const auto digits = static_cast<float>(bits % 1024 + (exponent > 0 ? 1024 : 0));
+    halves.push_back(std::ldexp(bits >> 15 ? -digits : digits, std::max(exponent, 1) - 25));
+    half_bits.push_back(bits);
+  }
+  EXPECT_EQ(ReadNarrow(brains).dtype(), DType::kBfloat16);
+  const Tensor narrow = ReadNarrow(halves);
+  ASSERT_EQ(narrow.dtype(), DType::kFloat16);
+  EXPECT_EQ(std::memcmp(narrow.raw(), half_bits.data(), narrow.bytes()), 0);
+  for (const float inexact : {65536.0F, 0x1p-25F, 0x3p-25F, 1 + 0x1p-11F, 0x1p-140F, NAN}) {
+    halves.back() = inexact;
+    EXPECT_EQ(ReadNarrow(halves).dtype(), DType::kFloat32) << inexact;
+  }
+}
+
 TEST(WeightCache, AnImageKeepsEveryPartOfAGraph) {
   Graph body;
   body.outputs = {body.AddConstant(TensorOf<uint8_t>({3}, {1, 2, 3}), "inner")};
-  internal::PackedGraph packed{.output_names = {"y"}, .sources = {"a", "b"}};
+  internal::PackedGraph packed{.outputs = {{"y", DType::kBool, Shape{kAnyDim}, {"n"}}},
+                               .metadata = {{"a", "b"}, {"c", ""}}};
   const Attributes attributes = {{"a", 1},           {"b", 2.5F},         {"c", "text"},
                                  {"d", Ints{4}},     {"e", Floats{5, 6}}, {"f", Shapes{{7}, {}}},
                                  {"g", Table(2, 3)}, {"h", Table(0, 3)}};
@@ -159,12 +211,15 @@ TEST(WeightCache, AnImageKeepsEveryPartOfAGraph) {
 
   const internal::GraphImage image = internal::EncodeGraph(packed);
   Tensor data = Must(Tensor::Allocate(DType::kUint8, {static_cast<int64_t>(image.data_bytes)}));
-  for (const auto& [offset, bytes] : image.pieces) std::ranges::copy(bytes, data.raw() + offset);
+  for (const auto& [offset, tensor] : image.pieces) {
+    std::copy_n(tensor->raw(), tensor->bytes(), data.raw() + offset);
+  }
   const auto decode = [&](size_t index_bytes, size_t data_bytes) {
     return internal::DecodeGraph({image.index.data(), index_bytes}, {data.raw(), data_bytes}, {});
   };
   const internal::PackedGraph read = decode(image.index.size(), data.bytes()).value();
   EXPECT_EQ(internal::EncodeGraph(read).index, image.index);
+  EXPECT_EQ(read.metadata, packed.metadata);
   EXPECT_TRUE(read.graph.nodes[0].attributes == attributes);
   EXPECT_EQ(ValuesOf<uint8_t>(read.graph.nodes[0].bodies[0]->values[0].constant),
             (std::vector<uint8_t>{1, 2, 3}));

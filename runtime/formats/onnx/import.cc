@@ -30,6 +30,17 @@ std::string OpName(const onnx::NodeProto& node) {
   return IsOnnxDomain(node.domain()) ? node.op_type() : node.domain() + "." + node.op_type();
 }
 
+void ReadShape(const onnx::TypeProto::Tensor& type, std::optional<Shape>& shape,
+               std::vector<std::string>& dim_names) {
+  if (type.has_shape()) shape.emplace();
+  for (const onnx::TensorShapeProto::Dimension& dim : type.shape().dim()) {
+    const bool fixed = dim.has_dim_value() && dim.dim_value() >= 0;
+    shape->push_back(fixed ? dim.dim_value() : kAnyDim);
+    // Some exporters call every free dimension "?", which does not make them equal.
+    dim_names.push_back(dim.dim_param() == "?" ? "" : dim.dim_param());
+  }
+}
+
 // The value of a Constant node, from its one attribute.
 absl::StatusOr<Tensor> ConstantValue(const Node& node) {
   if (!node.inputs.empty() || node.outputs.size() != 1 ||
@@ -147,8 +158,8 @@ class Importer {
   // Some exporters write a tied table a second time, transposed. That one is never read in.
   absl::Status AddInitializer(const onnx::TensorProto& proto, bool may_transpose) {
     bool transposed = false;
-    ALIQUOT_ASSIGN_OR_RETURN(Tensor tensor,
-                             file_.Load(proto, may_transpose ? &transposed : nullptr));
+    ALIQUOT_ASSIGN_OR_RETURN(
+        Tensor tensor, file_.Load(proto, {.transposed = may_transpose ? &transposed : nullptr}));
     const ValueId id = Id(proto.name());
     if (!transposed) return Define(id, std::move(tensor));
     graph_.nodes.push_back({.op = "Transpose",
@@ -181,13 +192,7 @@ class Importer {
     const onnx::TypeProto::Tensor& type = proto.type().tensor_type();
     GraphInput input{.value = Id(proto.name())};
     ALIQUOT_ASSIGN_OR_RETURN(input.dtype, internal::DTypeFromOnnx(type.elem_type()));
-    if (type.has_shape()) input.shape.emplace();
-    for (const onnx::TensorShapeProto::Dimension& dim : type.shape().dim()) {
-      const bool fixed = dim.has_dim_value() && dim.dim_value() >= 0;
-      input.shape->push_back(fixed ? dim.dim_value() : kAnyDim);
-      // Some exporters call every free dimension "?", which does not make them equal.
-      input.dim_names.push_back(dim.dim_param() == "?" ? "" : dim.dim_param());
-    }
+    ReadShape(type, input.shape, input.dim_names);
     input.fallback = std::move(graph_.values[input.value].constant);
     graph_.values[input.value].type.reset();
     graph_.inputs.push_back(std::move(input));
@@ -346,8 +351,31 @@ absl::Status ChooseOutputs(Graph& graph, const std::vector<std::string>& fetches
   return absl::OkStatus();
 }
 
+// Copies what the file says of the graph's outputs, which may be any of its tensors, and of itself.
+void DescribeModel(const onnx::ModelProto& model, Graph& graph) {
+  std::unordered_map<std::string_view, const onnx::TypeProto::Tensor*> types;
+  for (const auto* list : {&model.graph().output(), &model.graph().value_info()}) {
+    for (const onnx::ValueInfoProto& info : *list) {
+      types.emplace(info.name(), &info.type().tensor_type());
+    }
+  }
+  for (const ValueId value : graph.outputs) {
+    DeclaredOutput& output = graph.declared_outputs.emplace_back();
+    output.name = graph.values[value].name;
+    const auto type = types.find(output.name);
+    if (type == types.end()) continue;
+    const absl::StatusOr<DType> dtype = internal::DTypeFromOnnx(type->second->elem_type());
+    if (dtype.ok()) output.dtype = *dtype;
+    ReadShape(*type->second, output.shape, output.dim_names);
+  }
+  for (const onnx::StringStringEntryProto& entry : model.metadata_props()) {
+    graph.metadata[entry.key()] = entry.value();
+  }
+}
+
 absl::StatusOr<Tensor> ReadTensor(const std::string& path) {
-  ALIQUOT_ASSIGN_OR_RETURN(ProtoFile file, ProtoFile::Open(path));
+  ALIQUOT_ASSIGN_OR_RETURN(internal::ModelSource source, internal::ModelSource::Open(path));
+  ProtoFile file(source);
   onnx::TensorProto tensor;
   ALIQUOT_RETURN_IF_ERROR(file.Parse(tensor));
   return file.Load(tensor);
@@ -355,9 +383,8 @@ absl::StatusOr<Tensor> ReadTensor(const std::string& path) {
 
 }  // namespace
 
-absl::StatusOr<Graph> internal::ReadOnnxGraph(const std::string& path,
-                                              const ImportOptions& options) {
-  ALIQUOT_ASSIGN_OR_RETURN(ProtoFile file, ProtoFile::Open(path));
+absl::StatusOr<Graph> internal::ReadOnnxGraph(ModelSource& source, const ImportOptions& options) {
+  ProtoFile file(source, *options.allocator);
   onnx::ModelProto model;
   ALIQUOT_RETURN_IF_ERROR(file.Parse(model));
   absl::StatusOr<Graph> graph = Importer(file, model).Import();
@@ -365,7 +392,7 @@ absl::StatusOr<Graph> internal::ReadOnnxGraph(const std::string& path,
   ALIQUOT_RETURN_IF_ERROR(graph.status());
   ALIQUOT_RETURN_IF_ERROR(CheckFeedsAreInputs(*graph, options.feeds));
   ALIQUOT_RETURN_IF_ERROR(ChooseOutputs(*graph, options.fetches));
-  if (options.external_files != nullptr) *options.external_files = file.ExternalFiles();
+  DescribeModel(model, *graph);
   return graph;
 }
 

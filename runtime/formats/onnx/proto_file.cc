@@ -1,18 +1,16 @@
 #include "runtime/formats/onnx/proto_file.h"
 
 #include <climits>
-#include <cstdlib>
 #include <cstring>
-#include <filesystem>
 #include <optional>
 
 #include <absl/strings/numbers.h>
 #include <google/protobuf/io/coded_stream.h>
-#include <google/protobuf/io/zero_copy_stream_impl.h>
 #include <google/protobuf/io/zero_copy_stream_impl_lite.h>
 
 #include "aliquot/allocator/status.h"
-#include "runtime/formats/wrong_file.h"
+#include "runtime/formats/file_stream.h"
+#include "runtime/formats/model_file.h"
 
 namespace aliquot::internal {
 namespace {
@@ -25,8 +23,8 @@ constexpr int kWireTypeBits = 3;
 enum WireType : uint8_t { kVarint = 0, kFixed64 = 1, kLengthDelimited = 2, kFixed32 = 5 };
 
 constexpr int kLargeFieldBytes = 4096;
-// Tensors may share external bytes, but a small file must not stand for a huge model.
-constexpr uint64_t kMaxExternalReuse = 8;
+constexpr int kMaxSkimmedDepth = 100;  // Of messages, as protobuf has it.
+constexpr int kNodeMetadataField = 9;  // Newer than some distributions' ONNX.
 
 // The field in which a tensor of this type keeps its values, unless they are raw.
 int TypedField(DType dtype) {
@@ -83,50 +81,26 @@ absl::StatusOr<Tensor> FromMessage(const TensorProto& proto, DType dtype, const 
   }
 }
 
-// With its last slash; empty for a bare name.
-std::string FolderOf(const std::string& path) { return path.substr(0, path.rfind('/') + 1); }
+void ListExternalData(const onnx::GraphProto& graph, std::set<std::string>& locations);
 
-absl::StatusOr<std::string> RealPath(const std::string& path) {
-  char real[PATH_MAX];
-  if (realpath(path.c_str(), real) != nullptr) return std::string(real);
-  return absl::NotFoundError(Text("cannot open it: ", std::strerror(errno)));
-}
-
-// Whether `file` is in a store of the Hugging Face cache that has `folder`. Both are real paths.
-// The files under CACHE/REPOSITORY/snapshots are links into CACHE/REPOSITORY/blobs, whose large
-// files are links into CACHE/blobs/XX, which all repositories share.
-bool IsInBlobStore(const std::filesystem::path& file, std::filesystem::path folder) {
-  const std::filesystem::path store = file.parent_path();
-  for (; folder.has_relative_path(); folder = folder.parent_path()) {
-    const std::filesystem::path repository = folder.parent_path();
-    if (folder.filename() != "snapshots") continue;
-    const std::filesystem::path shared = repository.parent_path() / "blobs";
-    std::error_code ignored;
-    if (store == repository / "blobs" ||
-        (store.parent_path() == shared && exists(shared / ".huggingface-shared-blobs", ignored))) {
-      return true;
+void ListExternalData(const TensorProto& tensor, std::set<std::string>& locations) {
+  for (const onnx::StringStringEntryProto& entry : tensor.external_data()) {
+    if (entry.key() == "location" && tensor.data_location() == TensorProto::EXTERNAL) {
+      locations.insert(entry.value());
     }
   }
-  return false;
 }
 
-// The real path of an external file. If the model is a link, the file may also be a link to a
-// neighbour of its target, as in a cache that stores files by their hash.
-absl::StatusOr<std::string> Locate(const std::string& model, const std::string& location) {
-  constexpr const char* kOutside = "the path leaves the model's folder";
-  if (location.empty() || location.find('\0') != std::string::npos) {
-    return Invalid("that is not a file name");
+void ListExternalData(const onnx::NodeProto& node, std::set<std::string>& locations) {
+  for (const onnx::AttributeProto& attribute : node.attribute()) {
+    ListExternalData(attribute.t(), locations);
+    ListExternalData(attribute.g(), locations);
   }
-  if (location.starts_with('/') || ("/" + location + "/").find("/../") != std::string::npos) {
-    return Invalid(kOutside);
-  }
-  ALIQUOT_ASSIGN_OR_RETURN(std::string real, RealPath(FolderOf(model) + location));
-  ALIQUOT_ASSIGN_OR_RETURN(std::string folder, RealPath(FolderOf(model) + "."));
-  ALIQUOT_ASSIGN_OR_RETURN(const std::string real_model, RealPath(model));
-  if (!folder.ends_with('/')) folder += '/';
-  if (real.starts_with(folder) || FolderOf(real) == FolderOf(real_model)) return real;
-  if (IsInBlobStore(real, folder)) return real;
-  return Invalid(kOutside);
+}
+
+void ListExternalData(const onnx::GraphProto& graph, std::set<std::string>& locations) {
+  for (const TensorProto& tensor : graph.initializer()) ListExternalData(tensor, locations);
+  for (const onnx::NodeProto& node : graph.node()) ListExternalData(node, locations);
 }
 
 }  // namespace
@@ -136,22 +110,24 @@ class ProtoFile::Skimmer {
  public:
   template <typename Message>
   static absl::Status Parse(ProtoFile& owner, Message& message, const char* what) {
-    const uint64_t size = owner.file_.size();
+    const uint64_t size = owner.source_.file().size();
     if (size >= INT_MAX) {
       return Invalid("it has ", size, " bytes, past protobuf's limit of 2 GiB: use external data");
     }
     Skimmer skimmer(owner);
     if (size > 0 && skimmer.Skim(message, static_cast<int>(size))) return absl::OkStatus();
+    ALIQUOT_RETURN_IF_ERROR(skimmer.stream_.status());
     return Invalid("it is not an ONNX ", what, ", or it is truncated");
   }
 
  private:
   explicit Skimmer(ProtoFile& owner)
-      : extents_(owner.extents_), stream_(owner.file_.descriptor()), in_(&stream_) {}
+      : extents_(owner.extents_), stream_(owner.source_.file()), in_(stream_.get()) {}
 
   // Reads the next `bytes` into `message`.
   template <typename Message>
   bool Skim(Message& message, int bytes) {
+    if (++depth_ > kMaxSkimmedDepth) return false;
     const int end = in_.CurrentPosition() + bytes;
     std::string rest;
     {
@@ -171,6 +147,7 @@ class ProtoFile::Skimmer {
         if (!(taken ? *taken : Copy(tag, length, out))) return false;
       }
     }
+    --depth_;
     return in_.CurrentPosition() == end && message.MergeFromString(rest);
   }
 
@@ -208,10 +185,15 @@ class ProtoFile::Skimmer {
     return Skim(*graph.add_initializer(), bytes);
   }
   std::optional<bool> Take(onnx::NodeProto& node, int field, int bytes) {
+    // Exporters put stack traces there, which outweigh the rest of the graph.
+    if (field == onnx::NodeProto::kDocStringFieldNumber || field == kNodeMetadataField) {
+      return in_.Skip(bytes);
+    }
     if (field != onnx::NodeProto::kAttributeFieldNumber) return std::nullopt;
     return Skim(*node.add_attribute(), bytes);
   }
   std::optional<bool> Take(onnx::AttributeProto& attribute, int field, int bytes) {
+    if (field == onnx::AttributeProto::kGFieldNumber) return Skim(*attribute.mutable_g(), bytes);
     if (field != onnx::AttributeProto::kTFieldNumber) return std::nullopt;
     return Skim(*attribute.mutable_t(), bytes);
   }
@@ -226,9 +208,10 @@ class ProtoFile::Skimmer {
   }
 
   std::map<const TensorProto*, Extent>& extents_;
-  io::FileInputStream stream_;
+  FileStream stream_;
   io::CodedInputStream in_;
   std::string field_;
+  int depth_ = 0;
 };
 
 absl::StatusOr<DType> DTypeFromOnnx(int64_t number) {
@@ -240,9 +223,16 @@ absl::StatusOr<DType> DTypeFromOnnx(int64_t number) {
   return Unsupported("ONNX's element type ", number, " is not supported");
 }
 
-absl::StatusOr<ProtoFile> ProtoFile::Open(const std::string& path) {
-  ALIQUOT_ASSIGN_OR_RETURN(InputFile file, InputFile::Open(path));
-  return ProtoFile(path, std::move(file));
+absl::StatusOr<uint64_t> SealOnnxModel(ModelSource& source) {
+  ALIQUOT_ASSIGN_OR_RETURN(const uint64_t hash, source.Seal());
+  onnx::ModelProto model;
+  ALIQUOT_RETURN_IF_ERROR(ProtoFile(source).Parse(model));
+  std::set<std::string> locations;
+  ListExternalData(model.graph(), locations);
+  for (const onnx::FunctionProto& function : model.functions()) {
+    for (const onnx::NodeProto& node : function.node()) ListExternalData(node, locations);
+  }
+  return source.SealExternal(locations, hash);
 }
 
 absl::Status ProtoFile::Parse(onnx::ModelProto& model) {
@@ -253,13 +243,13 @@ absl::Status ProtoFile::Parse(TensorProto& tensor) {
   return Skimmer::Parse(*this, tensor, "tensor");
 }
 
-absl::StatusOr<Tensor> ProtoFile::Load(const TensorProto& proto, bool* transposed) {
+absl::StatusOr<Tensor> ProtoFile::Load(const TensorProto& proto, Leeway leeway) {
   if (proto.has_segment()) return Unsupported("tensors in segments are not supported");
   ALIQUOT_ASSIGN_OR_RETURN(const DType dtype, DTypeFromOnnx(proto.data_type()));
   const Shape shape(proto.dims().begin(), proto.dims().end());
   ALIQUOT_ASSIGN_OR_RETURN(const size_t bytes, ByteSize(dtype, shape));
   if (proto.data_location() == TensorProto::EXTERNAL) {
-    return LoadExternal(proto, dtype, shape, bytes, transposed);
+    return LoadExternal(proto, dtype, shape, bytes, leeway);
   }
   const auto found = extents_.find(&proto);
   if (found == extents_.end()) return FromMessage(proto, dtype, shape, bytes);
@@ -269,15 +259,11 @@ absl::StatusOr<Tensor> ProtoFile::Load(const TensorProto& proto, bool* transpose
     return Invalid("its data is not of its type, ", dtype);
   }
   ALIQUOT_RETURN_IF_ERROR(CheckLength(dtype, shape, bytes, extent.bytes));
-  return pool_.Read(file_, extent.offset, dtype, shape, transposed);
-}
-
-std::vector<std::string> ProtoFile::ExternalFiles() const {
-  return {external_paths_.begin(), external_paths_.end()};
+  return pool_.Read(source_.file(), extent.offset, dtype, shape, leeway);
 }
 
 absl::StatusOr<Tensor> ProtoFile::LoadExternal(const TensorProto& proto, DType dtype,
-                                               const Shape& shape, size_t bytes, bool* transposed) {
+                                               const Shape& shape, size_t bytes, Leeway leeway) {
   std::string location;
   uint64_t offset = 0;
   uint64_t length = bytes;
@@ -291,19 +277,9 @@ absl::StatusOr<Tensor> ProtoFile::LoadExternal(const TensorProto& proto, DType d
     }
   }
   absl::StatusOr<Tensor> tensor = [&]() -> absl::StatusOr<Tensor> {
-    ALIQUOT_ASSIGN_OR_RETURN(const std::string real, Locate(path_, location));
+    ALIQUOT_ASSIGN_OR_RETURN(const InputFile* file, source_.External(location, bytes));
     ALIQUOT_RETURN_IF_ERROR(CheckLength(dtype, shape, bytes, length));
-    ALIQUOT_ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(real));
-    if (!external_bytes_read_.contains(real)) {
-      if (const auto stand_in = DescribeStandIn(real)) return Invalid(*stand_in);
-    }
-    uint64_t& read_so_far = external_bytes_read_[real];
-    if (read_so_far / kMaxExternalReuse > file.size()) {
-      return Invalid("tensors take more than ", kMaxExternalReuse, " times the file's size");
-    }
-    read_so_far += bytes;
-    external_paths_.insert(FolderOf(path_) + location);
-    return pool_.Read(file, offset, dtype, shape, transposed);
+    return pool_.Read(*file, offset, dtype, shape, leeway);
   }();
   if (tensor.ok()) return tensor;
   return Annotate(tensor.status(), "external data '", location, "'");

@@ -4,13 +4,11 @@
 #include <cstring>
 
 #include <absl/strings/ascii.h>
-#include <absl/strings/match.h>
 #include <google/protobuf/io/tokenizer.h>
-#include <google/protobuf/io/zero_copy_stream_impl.h>
 #include <google/protobuf/text_format.h>
 
 #include "aliquot/allocator/status.h"
-#include "runtime/formats/file.h"
+#include "runtime/formats/file_stream.h"
 #include "runtime/graph_def.pb.h"
 
 namespace aliquot::internal {
@@ -70,18 +68,16 @@ absl::Status ParseText(protobuf::io::ZeroCopyInputStream& stream, def::GraphDef&
 }
 
 // `newer_types` gets the names of the types -1, -2 and so on.
-absl::Status Parse(const std::string& path, def::GraphDef& graph,
+absl::Status Parse(const InputFile& file, bool is_text, def::GraphDef& graph,
                    std::vector<std::string>& newer_types) {
-  ALIQUOT_ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
   if (file.size() > kMaxGraphDefBytes) {
     return Invalid("it has ", file.size(), " bytes, past the limit of ", kMaxGraphDefBytes);
   }
-  protobuf::io::FileInputStream stream(file.descriptor());
-  if (!absl::EndsWithIgnoreCase(path, ".pbtxt")) {
-    if (graph.ParseFromZeroCopyStream(&stream)) return absl::OkStatus();
-    return Invalid("it is truncated, or not a binary GraphDef");
-  }
-  if (ParseText(stream, graph).ok()) return absl::OkStatus();
+  FileStream stream(file);
+  const bool parsed =
+      is_text ? ParseText(*stream.get(), graph).ok() : graph.ParseFromZeroCopyStream(stream.get());
+  if (parsed || !stream.status().ok()) return stream.status();
+  if (!is_text) return Invalid("it is truncated, or not a binary GraphDef");
   // Only a text that needs mending is held in memory whole.
   std::string text(file.size(), '\0');
   ALIQUOT_RETURN_IF_ERROR(file.Read(0, std::as_writable_bytes(std::span(text))));
@@ -256,10 +252,10 @@ class AttributeReader {
 
 }  // namespace
 
-absl::StatusOr<GraphDef> ReadGraphDef(const std::string& path) {
+absl::StatusOr<GraphDef> ReadGraphDef(const InputFile& file, bool is_text) {
   def::GraphDef graph;
   std::vector<std::string> newer_types;
-  ALIQUOT_RETURN_IF_ERROR(Parse(path, graph, newer_types));
+  ALIQUOT_RETURN_IF_ERROR(Parse(file, is_text, graph, newer_types));
   if (graph.node().empty()) return Invalid("it has no nodes: it is empty, or not a GraphDef");
   AttributeReader reader(std::move(newer_types));
   std::vector<NodeDef> nodes;

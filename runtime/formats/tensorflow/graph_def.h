@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "aliquot/runtime/attributes.h"
+#include "runtime/formats/file.h"
 
 namespace aliquot::internal {
 
@@ -29,6 +30,6 @@ struct GraphDef {
   int producer = 0;  // The version of the format that wrote it.
 };
 
-absl::StatusOr<GraphDef> ReadGraphDef(const std::string& path);
+absl::StatusOr<GraphDef> ReadGraphDef(const InputFile& file, bool is_text);
 
 }  // namespace aliquot::internal

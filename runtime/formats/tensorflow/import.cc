@@ -427,8 +427,9 @@ class Importer {
 
 }  // namespace
 
-absl::StatusOr<Graph> ReadTensorFlowGraph(const std::string& path, const ImportOptions& options) {
-  ALIQUOT_ASSIGN_OR_RETURN(GraphDef file, ReadGraphDef(path));
+absl::StatusOr<Graph> ReadTensorFlowGraph(ModelSource& source, const ImportOptions& options) {
+  ALIQUOT_ASSIGN_OR_RETURN(GraphDef file,
+                           ReadGraphDef(source.file(), IsTextGraphDef(source.path())));
   return Importer(std::move(file), options).Run();
 }
 

@@ -198,6 +198,43 @@ TEST_F(OnnxFiles, ListedInitializersAreDefaults) {
   EXPECT_FALSE(Evaluate(ModelOf(9, graph, 3), feeds).ok());
 }
 
+TEST_F(OnnxFiles, BytesGiveTheSameModelAsTheirFileAndShareItsCache) {
+  onnx::ModelProto proto = ModelOf(17, Input("x") + R"(
+      node { op_type: 'Neg' input: 'x' output: 'y' } node { op_type: 'Abs' input: 'x' output: 'z' }
+      output { name: 'z' type { tensor_type { elem_type: 1 shape {
+          dim { dim_param: 'n' } dim { dim_value: 1 } } } } })");
+  *proto.add_metadata_props() = FromText<onnx::StringStringEntryProto>("key: 'a' value: 'b'");
+  const std::string bytes = proto.SerializeAsString();
+  const auto check = [](const Model& model) {
+    EXPECT_EQ(model.metadata(), (Metadata{{"a", "b"}}));
+    ASSERT_EQ(model.outputs().size(), 2);
+    const Model::Output &y = model.outputs()[0], &z = model.outputs()[1];
+    EXPECT_TRUE(y.name == "y" && !y.dtype && !y.shape);
+    EXPECT_TRUE(z.name == "z" && z.dtype == DType::kFloat32 && z.shape == Shape({kAnyDim, 1}));
+    EXPECT_EQ(z.dim_names, (std::vector<std::string>{"n", ""}));
+    EXPECT_EQ(ValuesOf(Must(model.Run({{"x", TensorOf({1, 1}, {5.0F})}})).outputs[0]), Values{-5});
+  };
+  for (const std::string& cache : {""s, Path("cache")}) {
+    check(Must(Model::LoadBytes(as_bytes(std::span(bytes)), {.cache_dir = cache})));
+    check(Must(Model::Load(Write("model.onnx", bytes), {.cache_dir = cache})));
+  }
+  EXPECT_EQ(fs::remove_all(Path("cache")), 2);  // With the folder itself.
+}
+
+TEST_F(OnnxFiles, BytesThatAreNoWholeModelSayWhy) {
+  const std::string external = ModelOf(17, R"(initializer { name: 'y' data_type: 1
+      data_location: EXTERNAL external_data { key: 'location' value: 'w' } })")
+                                   .SerializeAsString();
+  for (const std::string& cache : {""s, Path("cache")}) {
+    const auto load = [&](const std::string& bytes) {
+      return Model::LoadBytes(as_bytes(std::span(bytes)), {.cache_dir = cache});
+    };
+    EXPECT_TRUE(FailsWith(load(""), "not an ONNX model"));
+    EXPECT_TRUE(FailsWith(load("version https://git-lfs.github.com"), "Git LFS pointer"));
+    EXPECT_TRUE(FailsWith(load(external), "give its path"));
+  }
+}
+
 TEST_F(OnnxFiles, UpgradesOldForms) {
   const Tensor zeros = TensorOf({1, 2, 2}, Values(4));
   EXPECT_EQ(ValuesOf(Must(Apply(11, "op_type: 'Softmax'", zeros))), Values(4, 0.25));
