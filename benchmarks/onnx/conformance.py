@@ -3,8 +3,9 @@
 
     conformance.py build/aliquot [FOLDER]... [--refusals]
 
-A FOLDER has a case in each subfolder, or `light` models. The default is every set in the onnx
-package. A case may be refused; a wrong answer or a crash makes the exit status 1.
+A FOLDER has a case in each subfolder, or `light` models. The default is the node tests that the
+onnx package generates, and the sets that it stores. A case may be refused, or be left out for a
+reason that is printed; a wrong answer or a crash makes the exit status 1.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,8 +23,9 @@ from typing import Any
 import numpy as np
 import onnx
 from numpy.typing import NDArray
+from onnx.backend.test.case.node import collect_testcases
 
-SETS = ["node", "pytorch-converted", "pytorch-operator", "simple", "light"]
+STORED_SETS = ["simple", "light"]
 NPY_TYPES = {1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13}  # ONNX's element types that .npy can hold
 REFUSED = 2  # aliquot's exit status for unsupported input
 # Their stored outputs contradict the standard's text and ONNX Runtime: an int8 wraps where it
@@ -44,6 +47,24 @@ def find_cases(folder: Path) -> Iterator[Case]:
         yield Case(model.stem, model, f"{model.with_suffix('')}_")
     for model in sorted(folder.glob("*/model.onnx")):
         yield Case(model.parent.name, model, f"{model.parent}/test_data_set_0/")
+
+
+def write_node_cases(folder: Path) -> Path:
+    """Lays the generated tests out as stored ones are. Only tensors are written: a model that takes
+    anything else is refused before it is fed."""
+    with warnings.catch_warnings(action="ignore"):
+        cases = collect_testcases()
+    for case in cases:
+        data = folder / case.name / "test_data_set_0"
+        data.mkdir(parents=True)
+        onnx.save(case.model, data.parent / "model.onnx")
+        for kind, values in zip(("input", "output"), case.data_sets[0], strict=True):
+            for index, value in enumerate(values):
+                if isinstance(value, np.ndarray | np.generic):
+                    value = onnx.numpy_helper.from_array(np.asarray(value))
+                if isinstance(value, onnx.TensorProto):
+                    onnx.save_tensor(value, data / f"{kind}_{index}.pb")
+    return folder
 
 
 def matches(got: NDArray[Any], want: NDArray[Any]) -> bool:
@@ -81,39 +102,44 @@ def run(command: str, case: Case, scratch: Path) -> tuple[str, str]:
     if done.returncode != 0:
         return "refused" if done.returncode == REFUSED else "failed", done.stderr.strip()
     if any(node.op_type.startswith("Random") for node in graph.node):
-        return "unchecked", "its outputs are one draw of NumPy's generator"
+        return "left out", "its outputs are one draw of NumPy's generator"
     if CONTRADICTED.match(case.name):
-        return "unchecked", "its stored outputs are wrong"
+        return "left out", "its stored outputs are wrong"
     for index, value in enumerate(graph.output):
         if value.type.tensor_type.elem_type not in NPY_TYPES:
-            return "unchecked", "NumPy does not have the type of an output"
+            return "left out", "NumPy does not have the type of an output"
         want = onnx.numpy_helper.to_array(onnx.load_tensor(f"{case.data}output_{index}.pb"))
         if not matches(np.load(scratch / f"output_{index}.npy"), want):
             return "failed", f"output {index} is wrong"
     return "passed", ""
 
 
+def run_folder(command: str, folder: Path, refusals: bool) -> bool:
+    """Whether it has cases, and none fails."""
+    counts: Counter[str] = Counter()
+    for case in find_cases(folder):
+        with tempfile.TemporaryDirectory() as scratch:
+            outcome, reason = run(command, case, Path(scratch))
+        counts[outcome] += 1
+        if reason and (refusals or outcome != "refused"):
+            print(f"{case.name}: {outcome}: {reason}")
+    summary = ", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items()))
+    print(f"{folder.name}: {summary or 'no cases'}", flush=True)
+    return counts.total() > 0 and counts["failed"] == 0
+
+
 def main() -> int:
-    packaged = Path(onnx.__file__).parent / "backend/test/data"
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("command")
-    parser.add_argument("folders", type=Path, nargs="*", default=[packaged / s for s in SETS])
+    parser.add_argument("folders", type=Path, nargs="*")
     parser.add_argument("--refusals", action="store_true", help="print why each case is refused")
     args = parser.parse_args()
 
-    sound = True
-    for folder in args.folders:
-        counts: Counter[str] = Counter()
-        for case in find_cases(folder):
-            with tempfile.TemporaryDirectory() as scratch:
-                outcome, reason = run(args.command, case, Path(scratch))
-            counts[outcome] += 1
-            if outcome == "failed" or (args.refusals and reason):
-                print(f"{case.name}: {outcome}: {reason}")
-        summary = ", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items()))
-        print(f"{folder.name}: {summary or 'no cases'}", flush=True)
-        sound = sound and counts.total() > 0 and counts["failed"] == 0
-    return 0 if sound else 1
+    stored = [Path(onnx.__file__).parent / "backend/test/data" / name for name in STORED_SETS]
+    with tempfile.TemporaryDirectory() as generated:
+        folders = args.folders or [write_node_cases(Path(generated, "node")), *stored]
+        sound = [run_folder(args.command, folder, args.refusals) for folder in folders]
+    return 0 if all(sound) else 1
 
 
 if __name__ == "__main__":

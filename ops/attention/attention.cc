@@ -90,6 +90,9 @@ absl::Status ReadMask(const PrepareContext& node, Problem& p) {
     if (dtype == DType::kBool) continue;
     ALIQUOT_ASSIGN_OR_RETURN(condition.b, ReadOverScores(node, input + 1, dtype, scores));
   }
+  if (node.has_input(kSinks)) {
+    ALIQUOT_ASSIGN_OR_RETURN(p.sinks, ReadOverScores(node, kSinks, DType::kFloat32, scores));
+  }
   if (!node.has_input(kMask)) return absl::OkStatus();
   const TensorType& mask = node.input(kMask);
   if (!mask.shape.empty() && mask.shape.back() > 1 && mask.shape.back() < p.key_count) {
@@ -151,10 +154,6 @@ absl::StatusOr<Kernel> PrepareScores(PrepareContext& node) {
   if (p.has_halves()) return Unsupported("the scores need keys and values of float32");
   const int64_t stage = node.attribute<int64_t>("stage");
   if (stage < kProducts || stage > kWeights) return Invalid("there is no output mode ", stage);
-  if (p.softcap > 0 && (stage == kMasked || stage == kCapped) &&
-      (p.bias.input >= 0 || !p.conditions.empty())) {
-    return Unsupported("versions of ONNX disagree on the scores between the softcap and the mask");
-  }
   node.SetOutput(
       0, DType::kFloat32,
       {p.batch(), p.heads(), p.query_count(), p.parts[0].keys.sizes[2] + p.parts[1].keys.sizes[2]});
@@ -174,7 +173,7 @@ bool CutAttention(CutContext& at) {
   for (size_t i = 0; i < at.node.inputs.size(); ++i) {
     if (!at.has_input(i)) continue;
     const Shape& shape = at.input(i);
-    if (i == kMask || i >= kConditions) {
+    if (i == kMask || i >= kSinks) {
       const int own = static_cast<int>(axis) - 4 + shape.rank();
       if (own >= 0 && shape[own] > 1) at.CutInput(i, own);
     } else if (axis == 0 || i == kQueries) {

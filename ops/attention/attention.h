@@ -25,6 +25,8 @@ enum Input : uint8_t {
   kMask,
   kPastKeys,
   kPastValues,
+  // For each head, the score of one more key, whose value is zero. It broadcasts like the mask.
+  kSinks,
   // From here on, two for each entry of the attribute "tests". They broadcast like the mask.
   kConditions,
 };
@@ -41,5 +43,9 @@ inline constexpr char kOutputOrder[] = "output_order";  // The one that is appli
 
 // On a node that is still to be lowered: its past and present have this type, and the rest float32.
 inline constexpr char kCacheType[] = "_cache_type";
+// On such a node too: `is_causal` hides nothing from the last query.
+inline constexpr char kLastSeesAll[] = "_last_sees_all";
+// On RotaryEmbedding: the angles say how much of each head is turned.
+inline constexpr char kAsFarAsAngles[] = "_as_far_as_angles";
 
 }  // namespace aliquot::ops::attention

@@ -1,5 +1,6 @@
-// Ops that write new rows into a cache: TensorScatter, and _ExtendCache, which is the cache of
-// GroupQueryAttention. That one also grows, to the length that its last input gives.
+// Ops that write new rows into a cache: TensorScatter, and the two caches of GroupQueryAttention.
+// _ExtendCache grows to the length that its last input gives, and _SlideCache drops its oldest
+// rows.
 #include <cstring>
 
 #include "ops/prepare/support.h"
@@ -50,8 +51,19 @@ struct CacheWrite {
   }
 };
 
-absl::StatusOr<Kernel> PrepareCacheWrite(PrepareContext& node, int64_t any_axis,
-                                         int64_t least_length, bool circular) {
+absl::Status RowsDoNotFit(const PrepareContext& node) {
+  return Invalid("the rows ", node.input(1), " do not fit the cache ", node.input(0));
+}
+
+absl::Status CheckOneForEachSequence(const PrepareContext& node, int input) {
+  const TensorType wanted = {DType::kInt64, {node.input(0).shape[0]}};
+  if (!node.has_input(input) || node.input(input) == wanted) return absl::OkStatus();
+  return Invalid("the first rows must be ", wanted, ", not ", node.input(input));
+}
+
+// Checks the first three inputs, and states the output.
+absl::StatusOr<CacheWrite> DescribeCacheWrite(PrepareContext& node, int64_t any_axis,
+                                              int64_t least_length) {
   const TensorType& cache = node.input(0);
   ALIQUOT_ASSIGN_OR_RETURN(const int axis, NormalizeAxis(any_axis, cache.shape.rank()));
   if (axis == 0) return Invalid("the rows cannot be along the first axis, which is the batch");
@@ -60,21 +72,23 @@ absl::StatusOr<Kernel> PrepareCacheWrite(PrepareContext& node, int64_t any_axis,
   shape[axis] = std::max(shape[axis], least_length);
   const int64_t count =
       fresh.shape.rank() == shape.rank() ? std::exchange(fresh.shape[axis], cache.shape[axis]) : 0;
-  if (fresh != cache || count > shape[axis]) {
-    return Invalid("the rows ", node.input(1), " do not fit the cache ", cache);
-  }
-  if (const TensorType starts = {DType::kInt64, {shape[0]}};
-      node.has_input(2) && node.input(2) != starts) {
-    return Invalid("the first rows must be ", starts, ", not ", node.input(2));
-  }
+  if (fresh != cache) return RowsDoNotFit(node);
+  ALIQUOT_RETURN_IF_ERROR(CheckOneForEachSequence(node, 2));
   node.SetOutput(0, cache.dtype, shape);
   return CacheWrite{.batch = shape[0],
                     .lines = shape.elements(1, axis),
                     .old_length = cache.shape[axis],
                     .length = shape[axis],
                     .count = count,
-                    .row_bytes = shape.elements(axis + 1, shape.rank()) * SizeOf(cache.dtype),
-                    .circular = circular};
+                    .row_bytes = shape.elements(axis + 1, shape.rank()) * SizeOf(cache.dtype)};
+}
+
+absl::StatusOr<Kernel> PrepareCacheWrite(PrepareContext& node, int64_t axis, int64_t least_length,
+                                         bool circular) {
+  ALIQUOT_ASSIGN_OR_RETURN(CacheWrite write, DescribeCacheWrite(node, axis, least_length));
+  if (write.count > write.length) return RowsDoNotFit(node);
+  write.circular = circular;
+  return write;
 }
 
 absl::StatusOr<Kernel> PrepareTensorScatter(PrepareContext& node) {
@@ -88,6 +102,41 @@ absl::StatusOr<Kernel> PrepareExtendCache(PrepareContext& node) {
   return PrepareCacheWrite(node, 2, total[0], /*circular=*/false);
 }
 
+// The inputs are the cache, the new rows, and for each sequence the number of rows that the cache
+// holds and the number to drop, which may reach into the new ones. The rest move to the front.
+absl::StatusOr<Kernel> PrepareSlideCache(PrepareContext& node) {
+  const int64_t window = node.attribute<int64_t>("window");
+  ALIQUOT_ASSIGN_OR_RETURN(const CacheWrite sizes, DescribeCacheWrite(node, 2, window));
+  ALIQUOT_RETURN_IF_ERROR(CheckOneForEachSequence(node, 3));
+  if (sizes.old_length > 0 && sizes.old_length < window) {
+    return Invalid("the cache ", node.input(0), " is too short for a window of ", window);
+  }
+  return [sizes](KernelContext& context) -> absl::Status {
+    ALIQUOT_ASSIGN_OR_RETURN(Tensor * y, context.AllocateOutput(0));
+    for (int64_t line = 0; line < sizes.batch * sizes.lines; ++line) {
+      const int64_t held = context.input(2).data<int64_t>()[line / sizes.lines];
+      int64_t dropped = context.input(3).data<int64_t>()[line / sizes.lines];
+      if (held < 0 || held > sizes.old_length || dropped < 0) {
+        return Invalid("a cache of ", sizes.old_length, " rows does not hold the last ", held);
+      }
+      std::byte* to = y->raw() + line * sizes.length * sizes.row_bytes;
+      int64_t room = sizes.length;
+      const auto append = [&](const Tensor& from, int64_t first, int64_t rows) {
+        const int64_t skipped = std::min(dropped, rows);
+        const int64_t kept = std::min(rows - skipped, room);
+        to = std::copy_n(from.raw() + (first + skipped) * sizes.row_bytes, kept * sizes.row_bytes,
+                         to);
+        dropped -= skipped;
+        room -= kept;
+      };
+      append(context.input(0), line * sizes.old_length, held);
+      append(context.input(1), line * sizes.count, sizes.count);
+      std::memset(to, 0, room * sizes.row_bytes);
+    }
+    return absl::OkStatus();
+  };
+}
+
 }  // namespace
 
 void RegisterCacheWrites() {
@@ -98,6 +147,10 @@ void RegisterCacheWrites() {
               .prepare = PrepareTensorScatter});
   RegisterOp(
       {.name = "_ExtendCache", .inputs = {4}, .forwards = {{0, 0}}, .prepare = PrepareExtendCache});
+  RegisterOp({.name = "_SlideCache",
+              .inputs = {4},
+              .attributes = {{"window", 1}},
+              .prepare = PrepareSlideCache});
 }
 
 }  // namespace aliquot::ops::attention

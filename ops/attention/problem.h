@@ -42,7 +42,7 @@ struct Problem {
     });
   }
 
-  Strided queries, result, bias;
+  Strided queries, result, bias, sinks;
   std::array<Part, 2> parts;  // The past, which may be empty, and the new.
   int64_t key_count = 0;      // Of both, as far as the mask reaches.
   int64_t group = 1;          // The heads of queries that share a head of keys.
@@ -63,7 +63,7 @@ size_t ScratchBytes(const Problem& problem);
 void Attend(const Problem& problem, KernelContext& context, float* result);
 
 // How far kScoresOp goes, numbered as ONNX's qk_matmul_output_mode.
-enum Stage : uint8_t { kProducts, kMasked, kCapped, kWeights };
+enum Stage : uint8_t { kProducts, kCapped, kMasked, kWeights };
 void WriteScores(const Problem& problem, Stage stage, KernelContext& context, float* scores);
 
 }  // namespace aliquot::ops::attention

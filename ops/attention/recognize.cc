@@ -35,6 +35,7 @@ ValueId BeforeNoOps(const Rewriter& at, ValueId value) {
         node->op == "Identity" || node->op == "Cast" || node->op == "CastLike" ||
         node->op == "Reshape" || node->op == "Expand" || node->op == "_SplitHeads" ||
         (node->op == "Dropout" && node->inputs.size() < 3) ||
+        (node->op == "Add" && LoneFloat(at, node->inputs[1]) == 0) ||
         (node->op == "Slice" &&
          (node->inputs.size() < 5 ||
           std::ranges::equal(at.constant(node->inputs[4]).values<int64_t>(), Ints{1})));

@@ -1,6 +1,7 @@
 // RotaryEmbedding, which turns pairs of each head's elements by the angles of its position.
 #include <algorithm>
 
+#include "ops/attention/attention.h"
 #include "ops/prepare/support.h"
 
 namespace aliquot::ops::attention {
@@ -24,14 +25,16 @@ absl::StatusOr<Kernel> PrepareRotary(PrepareContext& node) {
   const int64_t length = shape[heads_first ? 2 : 1];
   const int64_t stated = node.attribute<int64_t>("num_heads");
   const int64_t width = heads_first ? shape[3] : stated > 0 ? shape[2] / stated : 2 * table.back();
-  const int64_t asked = node.attribute<int64_t>("rotary_embedding_dim");
+  const int64_t asked = node.attribute<int64_t>(kAsFarAsAngles) != 0
+                            ? 2 * table.back()
+                            : node.attribute<int64_t>("rotary_embedding_dim");
   const int64_t pairs = (asked > 0 ? asked : width) / 2;
   if (width == 0 || shape.back() % width != 0 || 2 * pairs > width || pairs > table.back()) {
     return Invalid("heads of ", width, " elements do not fit the angles ", table);
   }
   const Shape places = indexed ? node.input(3).shape : Shape{table[0], table[1]};
   const bool counts_on = places.rank() < 2 && places.elements() == 1;
-  if (!counts_on && places != Shape{batch, length} && places != Shape{1, length}) {
+  if (length > 0 && !counts_on && places != Shape{batch, length} && places != Shape{1, length}) {
     return Invalid("the positions ", places, " do not fit the input ", shape);
   }
   node.SetOutput(0, dtype, shape);

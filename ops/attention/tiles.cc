@@ -324,7 +324,10 @@ class TileWorker {
     }
     for (int64_t lane = 0; lane < tile_.size(); ++lane) {
       float* const row = result + tile_.At(p_.result, lane);
-      const float total = scratch_[at_.total + lane];
+      float total = scratch_[at_.total + lane];
+      if (p_.sinks.input >= 0) {
+        total += std::exp(Data(p_.sinks)[tile_.At(p_.sinks, lane)] - scratch_[at_.top + lane]);
+      }
       const float inverse = total > 0 ? 1 / total : std::numeric_limits<float>::quiet_NaN();
       simd::Combine(Arithmetic::kMul, few_ ? results + lane * width : row, 1, &inverse, 0, row,
                     width);
@@ -407,7 +410,7 @@ void WriteScores(const Problem& p, Stage stage, KernelContext& context, float* s
       float& score = row[key];
       score *= p.scale;
       if (stage >= kCapped && p.softcap > 0) score = p.softcap * std::tanh(score / p.softcap);
-      if (stage == kProducts) continue;
+      if (stage < kMasked) continue;
       if (key >= p.key_count || !std::ranges::all_of(p.conditions, [&](const Condition& c) {
             return Holds(c, context, at(c.a, key), at(c.b, key));
           })) {
@@ -416,7 +419,12 @@ void WriteScores(const Problem& p, Stage stage, KernelContext& context, float* s
         score += data(p.bias)[at(p.bias, key)];
       }
     }
-    if (stage == kWeights) simd::Softmax(row, row, length, /*logarithm=*/false);
+    if (stage != kWeights) continue;
+    if (std::count(row, row + length, -kInfinity) == length) {
+      std::fill_n(row, length, 0.0f);
+    } else {
+      simd::Softmax(row, row, length, /*logarithm=*/false);
+    }
   }
 }
 

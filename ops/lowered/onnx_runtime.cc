@@ -1,7 +1,9 @@
 // ONNX Runtime's own ops for transformers, as ONNX's.
 #include <algorithm>
 
+#include "ops/attention/attention.h"
 #include "ops/lowered/functions.h"
+#include "ops/lowered/refusals.h"
 #include "ops/prepare/support.h"
 
 namespace aliquot::ops {
@@ -24,9 +26,7 @@ absl::Status QuickGelu(Expansion& to) {
 }
 
 absl::Status FusedMatMul(Expansion& to) {
-  if (to.TakeInt("transBatchA", 0) != 0 || to.TakeInt("transBatchB", 0) != 0) {
-    return Unsupported("'transBatchA' and 'transBatchB' are not supported");
-  }
+  DropDefaults(to.at(), {{"transBatchA", 0}, {"transBatchB", 0}});
   const auto factor = [&](size_t input, const char* flag) {
     return to.TakeInt(flag, 0) != 0 ? Arrange(to, to[input], ".ij", ".ji") : to[input];
   };
@@ -67,6 +67,7 @@ absl::Status EmbedLayerNormalization(Expansion& to) {
 // The inputs of ONNX's Attention, but for the two kinds of mask that ONNX Runtime has.
 struct Attended {
   ValueId queries, keys, values, key_mask, bias, past_keys, past_values;
+  bool lengths_may_differ = false;  // Of the queries and the new keys.
 };
 
 // Gives the present keys, with the values as the next value.
@@ -74,7 +75,7 @@ ValueId YieldAttention(Expansion& to, const Attended& of) {
   ValueId mask = of.bias;
   const float filter = to.TakeFloat("mask_filter_value", -10000);
   if (of.key_mask != kNoValue) {
-    ValueId keys = to.Dim(of.keys, 1);
+    ValueId keys = to.Dim(of.keys, -2);
     if (of.past_keys != kNoValue) keys = to.Plus(keys, to.Dim(of.past_keys, 2));
     const ValueId hidden = to.Op("_KeyMask", {of.key_mask, to.Join({to.Dim(of.queries, 0), keys})});
     mask = to.Plus(to.Op("Where", {hidden, to.Float(filter), to.Float(0)}), of.bias);
@@ -84,7 +85,8 @@ ValueId YieldAttention(Expansion& to, const Attended& of) {
       to.Op("Attention", {of.queries, of.keys, of.values, mask, of.past_keys, of.past_values},
             {{"q_num_heads", heads},
              {"kv_num_heads", heads},
-             {"is_causal", to.TakeInt("unidirectional", 0)}});
+             {"is_causal", to.TakeInt("unidirectional", 0)},
+             {attention::kLastSeesAll, of.lengths_may_differ ? 1 : 0}});
   if (const float scale = to.TakeFloat("scale", 0); scale != 0)
     to.last().attributes.Set("scale", scale);
   ValueId present = kNoValue;
@@ -98,9 +100,8 @@ ValueId YieldAttention(Expansion& to, const Attended& of) {
 
 // `packed` has the queries, keys and values side by side; `past` has the keys and then the values.
 absl::Status AttendPacked(Expansion& to, ValueId packed, ValueId mask, ValueId past, ValueId bias) {
-  if (to.TakeInt("do_rotary", 0) != 0 || to.TakeInt("past_present_share_buffer", 0) != 0) {
-    return Unsupported("'do_rotary' and 'past_present_share_buffer' are not supported");
-  }
+  DropDefaults(to.at(), {{"do_rotary", 0}, {"past_present_share_buffer", 0}});
+  to.TakeInt("rotary_embedding_dim", 0);  // It says nothing without `do_rotary`.
   const Ints sizes = to.TakeInts("qkv_hidden_sizes");
   const ValueId queries = sizes.empty()
                               ? to.Op("Split", {packed}, {{"axis", 2}, {"num_outputs", 3}})
@@ -118,6 +119,7 @@ absl::Status AttendPacked(Expansion& to, ValueId packed, ValueId mask, ValueId p
 }
 
 absl::Status FusedAttention(Expansion& to) {
+  ALIQUOT_RETURN_IF_ERROR(RefuseInputs(to.at(), 6, {"past_sequence_length"}));
   return AttendPacked(to, to.Plus(to.Op("MatMul", {to[0], to[1]}), to[2]), to[3], to[4], to[5]);
 }
 
@@ -127,15 +129,27 @@ absl::Status QAttention(Expansion& to) {
   return AttendPacked(to, packed, to[5], to[8], kNoValue);
 }
 
+// Adds the part [begin, end) of the bias, unless the operand is by heads, which means that it had
+// it when it was first computed. Zero is then added, and attention reads through that.
+ValueId WithBias(Expansion& to, ValueId operand, ValueId bias, ValueId begin, ValueId end) {
+  const ValueId by_heads = to.Op("Equal", {to.Op("Size", {to.Op("Shape", {operand})}), to.Int(4)});
+  const ValueId then_zero = to.Join({bias, to.Reshape(to.Like(-0.0f, bias), {1})});
+  return to.Plus(operand,
+                 to.Op("Slice", {then_zero, to.Op("Where", {by_heads, to.List({-1}), begin}),
+                                 to.Op("Where", {by_heads, to.List({INT64_MAX}), end})}));
+}
+
 absl::Status MultiHeadAttention(Expansion& to) {
+  ALIQUOT_RETURN_IF_ERROR(RefuseInputs(to.at(), 8, {"past_sequence_length", "cache_indirection"}));
+  if (to.wants(3)) return Unsupported("the output 'qk' is not supported");
   ValueId parts[] = {to[0], to[1], to[2]};
   if (to.has(3)) {
-    const ValueId sizes = to.Join({to.Dim(to[0], 2), to.Dim(to[1], 2), to.Dim(to[2], 2)});
-    const ValueId biases[] = {to.Op("Split", {to[3], sizes}), to.AddOutput(), to.AddOutput()};
-    for (int i = 0; i < 3; ++i) parts[i] = to.Plus(parts[i], biases[i]);
+    const ValueId width = to.Dim(to[0], 2);
+    const ValueId bounds[] = {to.List({0}), width, to.Plus(width, width), to.Dim(to[3], 0)};
+    for (int i = 0; i < 3; ++i) parts[i] = WithBias(to, parts[i], to[3], bounds[i], bounds[i + 1]);
   }
-  const ValueId present =
-      YieldAttention(to, {parts[0], parts[1], parts[2], to[4], to[5], to[6], to[7]});
+  const ValueId present = YieldAttention(
+      to, {parts[0], parts[1], parts[2], to[4], to[5], to[6], to[7], /*lengths_may_differ=*/true});
   for (int i = 0; present != kNoValue && i < 2; ++i) to.Yield(1 + i, present + i);
   return absl::OkStatus();
 }
@@ -148,13 +162,13 @@ absl::Status FusedRotaryEmbedding(Expansion& to) {
 }
 
 constexpr LoweringRule kOnnxRuntimeRules[] = {
-    {"com.microsoft.Attention", {2, 6}, FusedAttention},
+    {"com.microsoft.Attention", {2, 7}, FusedAttention},
     {"com.microsoft.BiasGelu", {2}, BiasGelu},
     {"com.microsoft.EmbedLayerNormalization", {1, 9}, EmbedLayerNormalization},
     {"com.microsoft.FastGelu", {1, 2}, FastGelu},
     {"com.microsoft.FusedMatMul", {2}, FusedMatMul},
     {"com.microsoft.Gelu", {1}, BiasGelu},
-    {"com.microsoft.MultiHeadAttention", {3, 8}, MultiHeadAttention},
+    {"com.microsoft.MultiHeadAttention", {3, 10}, MultiHeadAttention},
     {"com.microsoft.QAttention", {5, 9}, QAttention},
     {"com.microsoft.QuickGelu", {1}, QuickGelu},
     {"com.microsoft.RotaryEmbedding", {4}, FusedRotaryEmbedding},
@@ -163,7 +177,8 @@ constexpr LoweringRule kOnnxRuntimeRules[] = {
 };
 
 // Which keys a `mask_index` hides, as [batch, 1, 1 or queries, keys]. Input 1 has the batch and the
-// keys. The mask has flags, or else the end of each sequence and perhaps then the start of each.
+// keys. The mask has flags, or else the end of each sequence. After those may come the start of
+// each, or offsets that only a GPU needs.
 absl::StatusOr<Kernel> PrepareKeyMask(PrepareContext& node) {
   ALIQUOT_RETURN_IF_ERROR(CheckInputTypes(node, DType::kInt32, 0, 1));
   ALIQUOT_ASSIGN_OR_RETURN(const Ints sizes, RequireInts(node, 1));
@@ -172,7 +187,8 @@ absl::StatusOr<Kernel> PrepareKeyMask(PrepareContext& node) {
   const int64_t batch = sizes[0];
   const int64_t keys = sizes[1];
   const bool has_flags = (mask.rank() == 2 || mask.rank() == 3) && mask[0] == batch;
-  if (!has_flags && mask != Shape{batch} && mask != Shape{2 * batch}) {
+  const bool has_starts = mask == Shape{2 * batch};
+  if (!has_flags && !has_starts && mask != Shape{batch} && mask != Shape{3 * batch + 2}) {
     return Unsupported("a mask of the shape ", mask, " is not supported for a batch of ", batch);
   }
   if (has_flags && mask.back() != keys)
@@ -183,7 +199,7 @@ absl::StatusOr<Kernel> PrepareKeyMask(PrepareContext& node) {
     const std::span<const int32_t> given = context.input(0).values<int32_t>();
     const std::span<bool> hidden = y->values<bool>();
     for (int64_t i = 0; i < std::ssize(hidden); ++i) {
-      const int64_t start = !has_flags && std::ssize(given) > batch ? given[batch + i / keys] : 0;
+      const int64_t start = has_starts ? given[batch + i / keys] : 0;
       hidden[i] = has_flags ? given[i] <= 0 : i % keys >= given[i / keys] || i % keys < start;
     }
     return absl::OkStatus();
