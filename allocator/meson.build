@@ -42,6 +42,7 @@ core_sources = files(
   'system/ticker.cc',
   'trace/encoder.cc',
   'trace/events.cc',
+  'trace/file.cc',
   'trace/names.cc',
   'trace/reader.cc',
   'trace/recorder.cc',

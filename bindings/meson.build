@@ -25,6 +25,7 @@ core_module_sources = files(
   'python/check/operand.cc',
   'python/check/saved_tensors.cc',
   'python/check/schema_check.cc',
+  'python/check/self_overlap.cc',
   'python/check/torch_calls.cc',
   'python/check/unwritten.cc',
   'python/core_module.cc',

@@ -337,6 +337,8 @@ void GuardInspector::EmptyQuarantine() const {
   state_.Report(faults);
 }
 
+Fill GuardInspector::fresh_fill() const { return state_.fresh_fill; }
+
 void GuardInspector::SetFreshFill(Fill fill) const { state_.fresh_fill = fill; }
 
 }  // namespace internal

@@ -30,6 +30,7 @@ class GuardInspector {
 
   void Verify(const void* address) const;  // As the guard's, for one block.
   void EmptyQuarantine() const;
+  Fill fresh_fill() const;
   void SetFreshFill(Fill fill) const;
 
  private:

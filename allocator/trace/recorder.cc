@@ -1,13 +1,10 @@
 #include "aliquot/allocator/trace/recorder.h"
 
-#include <fcntl.h>
-#include <pthread.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <chrono>
-#include <csignal>
 #include <cstdlib>
 #include <cstring>
 #include <new>
@@ -16,6 +13,7 @@
 #include "aliquot/allocator/status.h"
 #include "allocator/system/fork_safe_mutex.h"
 #include "allocator/trace/encoder.h"
+#include "allocator/trace/file.h"
 
 namespace aliquot {
 namespace {
@@ -45,32 +43,6 @@ uint64_t ThreadNumber() {
   static std::atomic<uint64_t> count = 0;
   thread_local const uint64_t number = ++count;
   return number;
-}
-
-// Returns 0 or the error's number. A closed pipe and a limit on file size also raise signals that
-// would end the process, so those are held back and discarded.
-int WriteAll(int file, std::string_view bytes) {
-  sigset_t fatal;
-  sigset_t original;
-  sigemptyset(&fatal);
-  sigaddset(&fatal, SIGPIPE);
-  sigaddset(&fatal, SIGXFSZ);
-  pthread_sigmask(SIG_BLOCK, &fatal, &original);
-  int error = 0;
-  while (!bytes.empty() && error == 0) {
-    const ssize_t written = write(file, bytes.data(), bytes.size());
-    if (written >= 0) {
-      bytes.remove_prefix(written);
-    } else if (errno != EINTR) {
-      error = errno;
-    }
-  }
-  if (error == EPIPE || error == EFBIG) {
-    const timespec no_wait{};
-    sigtimedwait(&fatal, nullptr, &no_wait);
-  }
-  pthread_sigmask(SIG_SETMASK, &original, nullptr);
-  return error;
 }
 
 std::string Absolute(const std::string& path) {
@@ -110,7 +82,7 @@ class TraceRecorder::State {
 
   void WriteThrough() {
     const internal::Lock lock(mutex_);
-    if (std::exchange(writes_through_, true) || file_ < 0) return;
+    if (std::exchange(writes_through_, true) || !file_.is_open()) return;
     encoder_->AddMark(Tag::kWriteThrough);
     Flush();
   }
@@ -118,7 +90,7 @@ class TraceRecorder::State {
   absl::Status Close() {
     {
       const internal::Lock lock(mutex_);
-      if (file_ >= 0) {
+      if (file_.is_open()) {
         Measure();
         encoder_->AddMark(Tag::kEnd);
         Flush();
@@ -131,13 +103,14 @@ class TraceRecorder::State {
   absl::Status Error() {
     const internal::Lock lock(mutex_);
     if (error_ == 0) return absl::OkStatus();
-    return absl::DataLossError(Text(path_, ": cannot write the trace: ", std::strerror(error_)));
+    const char* cause = error_ == EBADF ? "the program closed it, and it cannot be opened again"
+                                        : std::strerror(error_);
+    return absl::DataLossError(Text(path_, ": cannot write the trace: ", cause));
   }
 
  private:
   void Start() ALIQUOT_REQUIRES(mutex_) {
-    file_ = open(path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
-    if (file_ < 0) return Stop(errno);
+    if (const int error = file_.Create(Absolute(path_)); error != 0) return Stop(error);
     encoder_.emplace(getpid(), Nanoseconds<std::chrono::system_clock>());
     started_ = Nanoseconds<std::chrono::steady_clock>();
     if (writes_through_) encoder_->AddMark(Tag::kWriteThrough);
@@ -146,8 +119,8 @@ class TraceRecorder::State {
   }
 
   void Stop(int error) ALIQUOT_REQUIRES(mutex_) {
-    if (file_ >= 0 && close(std::exchange(file_, -1)) != 0 && error == 0) error = errno;
-    if (error_ == 0) error_ = error;
+    const int closing = file_.Close();
+    if (error_ == 0) error_ = error != 0 ? error : closing;
     awaits_child_file_ = false;
   }
 
@@ -155,7 +128,7 @@ class TraceRecorder::State {
   // Forked children tend to leave by _exit() or a signal, so theirs is not buffered. `fork` holds
   // the lock.
   void LeaveParent() ABSL_NO_THREAD_SAFETY_ANALYSIS {
-    const bool recording = file_ >= 0 || awaits_child_file_;
+    const bool recording = file_.is_open() || awaits_child_file_;
     Stop(0);
     error_ = 0;
     writes_through_ = true;
@@ -167,7 +140,7 @@ class TraceRecorder::State {
   void Add(Entry entry) ALIQUOT_REQUIRES(mutex_) {
     try {
       if (std::exchange(awaits_child_file_, false)) StartInChild();
-      if (file_ >= 0) Encode(entry);
+      if (file_.is_open()) Encode(entry);
     } catch (const std::bad_alloc&) {
       Stop(ENOMEM);
     }
@@ -176,7 +149,7 @@ class TraceRecorder::State {
   void StartInChild() ALIQUOT_REQUIRES(mutex_) {
     path_ = WithProcessId(base_path_);
     Start();
-    if (file_ < 0 || pooled_ <= 0) return;
+    if (!file_.is_open() || pooled_ <= 0) return;
     encoder_->Add({.tag = Tag::kPoolGrew, .event = {.bytes = static_cast<size_t>(pooled_)}}, 0, 0);
   }
 
@@ -215,13 +188,13 @@ class TraceRecorder::State {
   }
 
   void Flush() ALIQUOT_REQUIRES(mutex_) {
-    if (const int error = WriteAll(file_, encoder_->bytes()); error != 0) Stop(error);
+    if (const int error = file_.Append(encoder_->bytes()); error != 0) Stop(error);
     encoder_->Clear();
   }
 
   const std::string base_path_;  // Of the files of children.
   std::string path_ ALIQUOT_GUARDED_BY(mutex_);
-  int file_ ALIQUOT_GUARDED_BY(mutex_) = -1;
+  internal::trace::File file_ ALIQUOT_GUARDED_BY(mutex_);
   int error_ ALIQUOT_GUARDED_BY(mutex_) = 0;
   bool writes_through_ ALIQUOT_GUARDED_BY(mutex_) = false;
   bool awaits_child_file_ ALIQUOT_GUARDED_BY(mutex_) = false;

@@ -149,7 +149,15 @@ PyMethodDef functions[] = {Entry<Install>("install"),
 
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "aliquot._core", nullptr, -1, functions};
 
+// Such a Python finds and loads a module of the stable ABI, but lays its objects out in another
+// way.
+bool IsFreeThreaded() {
+  PyObject* flags = PySys_GetObject("abiflags");
+  return flags != nullptr && PyUnicode_FindChar(flags, 't', 0, PY_SSIZE_T_MAX, 1) >= 0;
+}
+
 Object MakeModule() {
+  if (IsFreeThreaded()) Raise(PyExc_ImportError, "aliquot does not run on a free-threaded Python");
   Object module = Own(PyModule_Create(&definition));
   AddTensorType(module.get());
   AddGrowingScopeFunctions(module.get());

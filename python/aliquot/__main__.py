@@ -31,7 +31,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=aliquot.__version__)
     parser.add_argument("--trace", metavar="FILE", help="record every block, for `aliquot trace`")
     parser.add_argument(
-        "--check", action="store_true", help="fill fresh memory with NaN and report stray writes"
+        "--check", action="store_true", help="report aliasing bugs and reads of unwritten memory"
     )
     parser.add_argument("--memory-limit", metavar="SIZE", help="hold at most this, such as 2G")
     kind = parser.add_mutually_exclusive_group()
@@ -104,7 +104,7 @@ def _report_workers() -> None:
     warn(f"in any one worker, peak live {live} and peak held {held}")
 
 
-def _report(process: int) -> None:
+def _report(process: int, check: bool) -> None:
     if os.getpid() != process:
         return
     stats = aliquot.stats()
@@ -122,6 +122,8 @@ def _report(process: int) -> None:
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 stream.flush()
         os._exit(1)
+    if check:
+        warn("the check found no faults")
 
 
 def _print_exception(error: Exception) -> None:
@@ -156,7 +158,7 @@ def main() -> None:
     except (OSError, ValueError) as error:
         parser.error(str(error))
     # This runs after the script's threads have ended, and after its own exit handlers.
-    atexit.register(_report, os.getpid())
+    atexit.register(_report, os.getpid(), options.check)
     sys.argv = command
     try:
         if options.code:

@@ -78,6 +78,19 @@ def test_a_worker_keeps_its_sitecustomize_and_may_install_for_itself(run, tmp_pa
     run(source, "--memory-limit", "1M")
 
 
+def test_a_free_threaded_worker_runs_unhooked(run, tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text("import sys; sys.abiflags = 't'")
+    source = """
+        import os, subprocess, sys
+        os.environ["PYTHONPATH"] += ":site"
+        subprocess.run([sys.executable, "-c", "print('ran')"], check=True)
+    """
+    result = run(source)
+    assert result.stdout == "ran\n"
+    assert "is not hooked: aliquot does not run on a free-threaded Python" in result.stderr
+
+
 def test_the_notebook_extension_leaves_the_environment_as_it_was():
     before = dict(os.environ)
     aliquot.load_ipython_extension(None)

@@ -36,6 +36,11 @@ def test_runs_text(run):
     assert "peak resident" in result.stderr
 
 
+def test_a_clean_check_says_so(run):
+    assert run("", "--check").stderr.endswith("aliquot: the check found no faults\n")
+    assert "the check" not in run("").stderr
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

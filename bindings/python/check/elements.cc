@@ -85,6 +85,28 @@ std::optional<ByteOffsets> Elements::Overlap(const Elements& other) const {
   return common;
 }
 
+std::optional<ByteOffsets> Elements::OverlapWithItself() const {
+  if (bytes_ == 0) return std::nullopt;
+  const auto repeats = [](Axis axis) { return axis.size > 1 && axis.stride == 0; };
+  if (std::ranges::any_of(axes_, repeats)) return extent_;
+  const auto run = static_cast<ptrdiff_t>(run_bytes_);
+  ptrdiff_t inner = run;
+  const bool is_nested = std::all_of(outer_.rbegin(), outer_.rend(), [&](Axis axis) {
+    return axis.stride >= std::exchange(inner, inner + (axis.size - 1) * axis.stride);
+  });
+  if (is_nested) return std::nullopt;
+
+  // Axes may also interleave without meeting.
+  std::vector<ptrdiff_t> starts;
+  ForEachRun([&](const std::byte* at, size_t) { starts.push_back(at - data_); });
+  std::ranges::sort(starts);
+  std::optional<ByteOffsets> shared;
+  for (size_t i = 1; i < starts.size(); ++i) {
+    if (starts[i] < starts[i - 1] + run) Widen(shared, {starts[i], starts[i - 1] + run});
+  }
+  return shared;
+}
+
 void Elements::ForEachRun(RunVisitor visit) const {
   if (bytes_ > 0) ForEachRun(begin(), 0, visit);
 }

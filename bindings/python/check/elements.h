@@ -24,12 +24,19 @@ void Widen(std::optional<ByteOffsets>& range, ByteOffsets more);
 // It owns nothing, and reads no memory.
 class Elements {
  public:
+  struct Axis {
+    int64_t size;
+    int64_t stride;  // In bytes.
+    bool operator==(const Axis&) const = default;
+  };
+
   // `strides` count units of `stride_bytes`.
   Elements(const std::byte* data, ElementType type, std::span<const int64_t> sizes,
            std::span<const int64_t> strides, int64_t stride_bytes);
 
   const std::byte* data() const { return data_; }
   const ElementType& type() const { return type_; }
+  std::span<const Axis> axes() const { return axes_; }
   // An element that is broadcast counts once.
   size_t bytes() const { return bytes_; }
   // From the lowest byte to past the highest.
@@ -48,6 +55,9 @@ class Elements {
   // The bytes of this from the first to the last that are also those of `other`.
   std::optional<ByteOffsets> Overlap(const Elements& other) const;
 
+  // The bytes from the first to the last to which more than one index leads.
+  std::optional<ByteOffsets> OverlapWithItself() const;
+
   // Visits the runs of adjacent elements, in rising order unless the tensor overlaps itself.
   using RunVisitor = absl::FunctionRef<void(const std::byte* run, size_t bytes)>;
   void ForEachRun(RunVisitor visit) const;
@@ -56,11 +66,6 @@ class Elements {
   std::string Name() const;
 
  private:
-  struct Axis {
-    int64_t size;
-    int64_t stride;  // In bytes.
-    bool operator==(const Axis&) const = default;
-  };
   using Axes = absl::InlinedVector<Axis, 5>;
 
   void ForEachRun(const std::byte* from, size_t axis, RunVisitor visit) const;

@@ -1,4 +1,5 @@
-// Checks that NumPy's ufuncs, methods and indexing read no memory that is unwritten or freed.
+// Checks that NumPy's ufuncs, methods and indexing read no memory that is unwritten or freed, and
+// give no element two values through a view that overlaps itself.
 //
 // NumPy has no hook for this, and `a > b` looks up no name that could be patched. So the C function
 // behind each callable is swapped, which leaves every object the one that it was.
@@ -10,6 +11,7 @@
 #include "bindings/python/check/checker.h"
 #include "bindings/python/check/hosts.h"
 #include "bindings/python/check/op_rules.h"
+#include "bindings/python/check/self_overlap.h"
 #include "bindings/python/check/unwritten.h"
 #include "bindings/python/stacks.h"
 
@@ -46,6 +48,7 @@ struct SequenceSlots {
 struct MappingSlots {
   void* length;
   binaryfunc subscript;
+  objobjargproc assign;
 };
 struct PythonType {
   PyVarObject base;
@@ -71,6 +74,7 @@ PyObject* ndarray_type = nullptr;
 Vectorcall numpys_ufunc_call = nullptr;
 ssizeargfunc numpys_item = nullptr;
 binaryfunc numpys_subscript = nullptr;
+objobjargproc numpys_assign = nullptr;
 
 // Subclasses are left out: a masked array computes on what it hides.
 std::optional<Elements> ElementsOfArray(PyObject* object) {
@@ -133,16 +137,23 @@ bool ScriptIsCalling(std::string_view through) {
   return false;
 }
 
+// Null if the call has no such keyword.
+PyObject* KeywordArgument(PyObject* const* arguments, Py_ssize_t count, PyObject* keywords,
+                          const char* name) {
+  for (Py_ssize_t i = 0; keywords != nullptr && i < PyTuple_Size(keywords); ++i) {
+    if (PyUnicode_CompareWithASCIIString(PyTuple_GetItem(keywords, i), name) == 0) {
+      return arguments[count + i];
+    }
+  }
+  return nullptr;
+}
+
 // With a mask, a call neither reads all of its inputs nor writes all of its result.
 bool HasMask(PyObject* const* arguments, Py_ssize_t count, PyObject* keywords) {
   constexpr Py_ssize_t kMaskOfReduce = 6;
   if (count > kMaskOfReduce && arguments[kMaskOfReduce] != Py_True) return true;
-  for (Py_ssize_t i = 0; keywords != nullptr && i < PyTuple_Size(keywords); ++i) {
-    if (PyUnicode_CompareWithASCIIString(PyTuple_GetItem(keywords, i), "where") == 0) {
-      return arguments[count + i] != Py_True;
-    }
-  }
-  return false;
+  PyObject* mask = KeywordArgument(arguments, count, keywords, "where");
+  return mask != nullptr && mask != Py_True;
 }
 
 // `ufunc` is null for a call that is none.
@@ -175,17 +186,44 @@ PyObject* WithContents(PyObject* result, Contents contents) {
   return result;
 }
 
+// Of an array, or of one in a tuple.
+std::optional<SelfOverlap> SelfOverlapOf(PyObject* written) {
+  std::optional<SelfOverlap> found;
+  ForEachArray(written, [&](const Elements& elements) {
+    if (!found) found = SelfOverlap::Find(elements);
+  });
+  return found;
+}
+
+// NumPy computes on a copy of an output that overlaps itself, so a write that works element by
+// element is right if each input is uniform. Null stands for an input that was not given.
+void DropIfUniform(std::optional<SelfOverlap>& overlap, std::span<PyObject* const> inputs) {
+  const auto is_uniform = [&](PyObject* input) {
+    if (input == nullptr) return true;
+    const std::optional<Elements> elements = ElementsOfArray(input);
+    return elements ? overlap->IsUniformIn(*elements) : PySequence_Check(input) == 0;
+  };
+  if (overlap && std::ranges::all_of(inputs, is_uniform)) overlap.reset();
+}
+
 PyObject* CheckedUfunc(PyObject* ufunc, PyObject* const* arguments, size_t flagged_count,
                        PyObject* keywords) {
+  if (Guard() == nullptr) return numpys_ufunc_call(ufunc, arguments, flagged_count, keywords);
   const auto count = static_cast<Py_ssize_t>(flagged_count & (SIZE_MAX >> 1));
-  if (Guard() == nullptr || HasMask(arguments, count, keywords)) {
-    return numpys_ufunc_call(ufunc, arguments, flagged_count, keywords);
-  }
   const Py_ssize_t inputs =
       std::min<Py_ssize_t>(count, reinterpret_cast<NumpyUfunc*>(ufunc)->inputs);
-  for (Py_ssize_t i = 0; i < inputs; ++i) CheckNumpyRead(arguments[i], i, ufunc, "");
-  return WithContents(numpys_ufunc_call(ufunc, arguments, flagged_count, keywords),
-                      Contents::kWritten);
+  const bool has_mask = HasMask(arguments, count, keywords);
+  for (Py_ssize_t i = 0; !has_mask && i < inputs; ++i) CheckNumpyRead(arguments[i], i, ufunc, "");
+  std::optional<SelfOverlap> overlap = SelfOverlapOf(
+      inputs < count ? arguments[inputs] : KeywordArgument(arguments, count, keywords, "out"));
+  if (overlap) {
+    std::vector<PyObject*> all(arguments, arguments + inputs);
+    all.push_back(KeywordArgument(arguments, count, keywords, "where"));
+    DropIfUniform(overlap, all);
+  }
+  PyObject* result = numpys_ufunc_call(ufunc, arguments, flagged_count, keywords);
+  if (overlap && result != nullptr) overlap->ReportIfChanged("the output", NameOfCall(ufunc, ""));
+  return has_mask ? result : WithContents(result, Contents::kWritten);
 }
 
 // A copy of unwritten elements is unwritten too, whatever its type.
@@ -202,13 +240,21 @@ PyObject* CopiedFrom(PyObject* source, PyObject* result, bool converts = false) 
 
 struct NumpyMethod {
   enum class Of : uint8_t { kUfunc, kArray, kModule };
-  enum class Makes : uint8_t { kAnything, kEmpty, kCopy, kConversion };  // The last two of input 0.
+  enum class Makes : uint8_t {
+    kAnything,
+    kEmpty,
+    kCopy,        // Of input 0.
+    kConversion,  // Likewise.
+    kAssignment,  // To input 0, of the others, element by element.
+    kChange,      // Any other to input 0.
+  };
 
   Of of;
   const char* name;
   std::string_view reads;  // The numbers of the inputs, of which an array's self is the first.
   Makes makes = Makes::kAnything;
   PyCFunction own = nullptr;
+  bool has_keywords = false;
 };
 
 constinit auto numpy_methods = [] {
@@ -216,7 +262,7 @@ constinit auto numpy_methods = [] {
   using enum NumpyMethod::Makes;
   return std::to_array<NumpyMethod>({
       {kUfunc, "accumulate", "0"},
-      {kUfunc, "at", "12"},
+      {kUfunc, "at", "12", kChange},
       {kUfunc, "outer", "01"},
       {kUfunc, "reduce", "0"},
       {kArray, "argmax", "0"},
@@ -228,12 +274,12 @@ constinit auto numpy_methods = [] {
       {kArray, "dot", "01"},
       {kArray, "flatten", "", kCopy},
       {kArray, "nonzero", "0"},
-      {kArray, "partition", "0"},
+      {kArray, "partition", "0", kChange},
       {kArray, "ravel", "", kCopy},
       {kArray, "repeat", "1", kCopy},
       {kArray, "reshape", "", kCopy},
       {kArray, "searchsorted", "01"},
-      {kArray, "sort", "0"},
+      {kArray, "sort", "0", kChange},
       {kArray, "take", "1", kCopy},
       {kArray, "tolist", "0"},
       {kModule, "_unique_hash", "0"},
@@ -241,6 +287,7 @@ constinit auto numpy_methods = [] {
       {kModule, "ascontiguousarray", "", kCopy},
       {kModule, "bincount", "01"},
       {kModule, "concatenate", "", kCopy},
+      {kModule, "copyto", "", kAssignment},
       {kModule, "correlate", "01"},
       {kModule, "correlate2", "01"},
       {kModule, "count_nonzero", "0"},
@@ -251,14 +298,17 @@ constinit auto numpy_methods = [] {
       {kModule, "interp", "012"},
       {kModule, "lexsort", "0"},
       {kModule, "packbits", "0"},
+      {kModule, "putmask", "1", kAssignment},
       {kModule, "vdot", "01"},
       {kModule, "where", "0"},
   });
 }();
 
-// `argument` gives each of those that have no keyword, and then null.
+// `argument` gives each of those that have no keyword, and then null. `keyword` gives null for one
+// that is missing.
 PyObject* CallChecked(const NumpyMethod& method, PyObject* self,
                       absl::FunctionRef<PyObject*(Py_ssize_t)> argument,
+                      absl::FunctionRef<PyObject*(const char*)> keyword,
                       absl::FunctionRef<PyObject*()> call) {
   if (Guard() == nullptr) return call();
   const bool of_ufunc = method.of == NumpyMethod::Of::kUfunc;
@@ -269,7 +319,15 @@ PyObject* CallChecked(const NumpyMethod& method, PyObject* self,
   for (const char digit : method.reads) {
     CheckNumpyRead(input(digit - '0'), digit - '0', of_ufunc ? self : nullptr, method.name);
   }
+  const bool assigns = method.makes == NumpyMethod::Makes::kAssignment;
+  const bool changes = assigns || method.makes == NumpyMethod::Makes::kChange;
+  std::optional<SelfOverlap> overlap = SelfOverlapOf(changes ? input(0) : keyword("out"));
+  if (assigns) DropIfUniform(overlap, std::array{input(1), input(2), keyword("where")});
   PyObject* result = call();
+  if (overlap && result != nullptr) {
+    overlap->ReportIfChanged("the output", NameOfCall(of_ufunc ? self : nullptr, method.name));
+  }
+  if (changes) return result;
   switch (method.makes) {
     case NumpyMethod::Makes::kAnything:
       return of_ufunc ? WithContents(result, Contents::kWritten) : result;
@@ -290,7 +348,11 @@ PyObject* CheckedFastMethod(PyObject* self, PyObject* const* arguments, Py_ssize
   };
   if (method.of == NumpyMethod::Of::kUfunc && HasMask(arguments, count, keywords)) return call();
   return CallChecked(
-      method, self, [&](Py_ssize_t i) { return i < count ? arguments[i] : nullptr; }, call);
+      method, self, [&](Py_ssize_t i) { return i < count ? arguments[i] : nullptr; },
+      [&](const char* name) {
+        return method.has_keywords ? KeywordArgument(arguments, count, keywords, name) : nullptr;
+      },
+      call);
 }
 
 template <size_t kIndex>
@@ -300,6 +362,10 @@ PyObject* CheckedTupleMethod(PyObject* self, PyObject* arguments, PyObject* keyw
   return CallChecked(
       method, self,
       [&](Py_ssize_t i) { return i < count ? PyTuple_GetItem(arguments, i) : nullptr; },
+      [&](const char* name) {
+        return method.has_keywords && keywords != nullptr ? PyDict_GetItemString(keywords, name)
+                                                          : nullptr;
+      },
       [&] { return AsFunction<PyCFunctionWithKeywords>(method.own)(self, arguments, keywords); });
 }
 
@@ -319,6 +385,7 @@ void SwapMethods(NumpyMethod::Of of, PyMethodDef* table) {
       const bool has_keywords = way != table->ml_flags;
       // A ufunc's method must show its mask, if it can have one.
       if (of == NumpyMethod::Of::kUfunc && has_keywords != (way == METH_FASTCALL)) continue;
+      method.has_keywords = has_keywords;
       if (way == METH_FASTCALL) {
         method.own = std::exchange(table->ml_meth, AsFunction<PyCFunction>(kChecked[i].first));
       } else if (way == METH_VARARGS || way == METH_NOARGS) {
@@ -350,6 +417,30 @@ PyObject* CheckedSubscript(PyObject* array, PyObject* index) {
   return TakenFrom(array, numpys_subscript(array, index));
 }
 
+// What `array[index] = value` may get wrong. Indices that are listed name their elements one by
+// one.
+std::optional<SelfOverlap> SelfOverlapOfAssignment(PyObject* array, PyObject* index,
+                                                   PyObject* value) {
+  const std::optional<Elements> whole = ElementsOfArray(array);
+  if (!whole || !whole->OverlapWithItself()) return std::nullopt;
+  const std::optional<Elements> mask = ElementsOfArray(index);
+  const bool by_mask = mask && mask->type().kind == ElementType::Kind::kBool &&
+                       mask->axes().size() == whole->axes().size();
+  const Object part(by_mask ? Py_NewRef(array) : numpys_subscript(array, index));
+  PyErr_Clear();  // The assignment will raise it again.
+  std::optional<SelfOverlap> overlap = SelfOverlapOf(part.get());
+  DropIfUniform(overlap, std::array{value, by_mask ? index : nullptr});
+  return overlap;
+}
+
+int CheckedAssignment(PyObject* array, PyObject* index, PyObject* value) {
+  if (Guard() == nullptr) return numpys_assign(array, index, value);
+  const std::optional<SelfOverlap> overlap = SelfOverlapOfAssignment(array, index, value);
+  const int status = numpys_assign(array, index, value);
+  if (overlap && status == 0) overlap->ReportIfChanged("the output", "numpy.ndarray.__setitem__");
+  return status;
+}
+
 PyMethodDef* MethodsOf(PyObject* type) {
   return static_cast<PyMethodDef*>(
       PyType_GetSlot(reinterpret_cast<PyTypeObject*>(type), Py_tp_methods));
@@ -376,6 +467,7 @@ void CheckNumpy(PyObject* module, PyObject* ufuncs) {
   const auto& array_type = *reinterpret_cast<const PythonType*>(ndarray_type);
   numpys_item = std::exchange(array_type.as_sequence->item, CheckedItem);
   numpys_subscript = std::exchange(array_type.as_mapping->subscript, CheckedSubscript);
+  numpys_assign = std::exchange(array_type.as_mapping->assign, CheckedAssignment);
 }
 
 }  // namespace aliquot::python

@@ -38,6 +38,10 @@ constexpr std::string_view kMove =
     "nll_loss* ormqr orgqr linalg_householder_product";
 constexpr std::string_view kPickingArguments = "index indices mask condition target offsets";
 
+constexpr std::string_view kIdempotent =
+    "copy fill zero masked_fill index_put _index_put* abs absolute relu hardtanh clamp* clip "
+    "maximum minimum nan_to_num ceil floor round trunc fix sign";
+
 constexpr std::string_view kConvert = "to _to_copy type_as copy";
 
 constexpr std::string_view kSaveNothing = "add sub neg cat stack clone copy _to_copy sum mean";
@@ -108,6 +112,10 @@ OpRules RulesOf(const TorchSchema& schema) {
   rules.uses.reserve(schema.arguments.size());
   for (const TorchArgument& each : schema.arguments) rules.uses.push_back(UseOf(schema, op, each));
   rules.makes_empty = MatchesAny(op, kMakeEmpty);
+  // A `resize` that is not in place makes a copy.
+  rules.leaves_new_bytes =
+      rules.makes_empty && (!MatchesAny(op, "*resize*") || schema.arguments.front().written);
+  rules.is_idempotent = MatchesAny(op, kIdempotent);
   rules.converts = MatchesAny(op, kConvert);
   rules.may_save =
       !MatchesAny(op, kSaveNothing) && std::ranges::count(rules.uses, Use::kViewed) == 0;

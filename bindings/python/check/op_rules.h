@@ -30,8 +30,10 @@ enum class Bears : uint8_t {
 struct OpRules {
   bool built_in = false;  // It is taken to keep to its schema, and its inside is not looked at.
   bool makes_empty = false;
-  bool converts = false;  // It may copy an argument to another type.
-  bool may_save = true;   // For the backward pass.
+  bool leaves_new_bytes = false;  // Of its result's storage, it writes none that it has added.
+  bool is_idempotent = false;     // Each element gets the same value however often it is applied.
+  bool converts = false;          // It may copy an argument to another type.
+  bool may_save = true;           // For the backward pass.
   Bears bears = Bears::kTheSameTensor;
   std::vector<Use> uses;  // One for each argument.
 };

@@ -9,6 +9,7 @@
 #include "bindings/python/check/op_rules.h"
 #include "bindings/python/check/saved_tensors.h"
 #include "bindings/python/check/schema_check.h"
+#include "bindings/python/check/self_overlap.h"
 #include "bindings/python/check/unwritten.h"
 
 namespace aliquot::python {
@@ -54,7 +55,11 @@ class OpCheck {
         evaluates_(call.evaluates) {
     for (const Operand& input : inputs) CheckRead(input);
     if (rules_->makes_empty) carried_ = Contents::kUnwritten;
+    for (const TorchTensor& input : call.inputs) {
+      if (schema_.arguments[input.argument].written) old_storage_bytes_ = input.storage.size();
+    }
     if (rules_->bears != Bears::kAnyOverlap) FindOverlap(inputs);
+    if (!rules_->makes_empty) FindSelfOverlap(inputs);
     if (!rules_->built_in) schema_check_.emplace(call, inputs);
   }
 
@@ -71,12 +76,24 @@ class OpCheck {
   void Finish(const std::vector<Operand>& inputs, const std::vector<Operand>& results) {
     // What was found inside a custom op is the cause of whatever else is wrong with it.
     const bool reported = !rules_->built_in && ReportsOnThisThread() != reports_;
-    if (overlap_ && !reported) ReportOverlap(inputs);
+    if (self_overlap_ && !reported) {
+      const auto still = FindInput(inputs, self_overlap_->written());
+      if (still != inputs.end()) {
+        self_overlap_->ReportIfChanged(still->NameAsInput(schema_), schema_.name);
+      }
+    } else if (overlap_ && !reported) {
+      ReportOverlap(inputs);
+    }
     if (!rules_->built_in) {
       if (!reported) schema_check_->Finish(inputs, results, activity_.alone());
       return;
     }
-    for (const Operand& result : results) NoteContents(result, inputs);
+    for (const Operand& result : results) {
+      if (rules_->leaves_new_bytes && result.storage.size() > old_storage_bytes_) {
+        RestoreFreshFill(result.storage.subspan(old_storage_bytes_));
+      }
+      NoteContents(result, inputs);
+    }
     if (writes_freed_memory_) {
       for (const Operand& input : inputs) InspectBlock(input.elements, schema_.name);
     }
@@ -133,14 +150,33 @@ class OpCheck {
     }
   }
 
+  void FindSelfOverlap(const std::vector<Operand>& inputs) {
+    for (const Operand& written : inputs) {
+      if (!IsWritten(written)) continue;
+      self_overlap_ = SelfOverlap::Find(written.elements);
+      if (!self_overlap_) continue;
+      const auto is_uniform = [&](const Operand& input) {
+        return IsWritten(input) || (written.item >= 0 && input.item != written.item) ||
+               self_overlap_->IsUniformIn(input.elements);
+      };
+      if (!rules_->is_idempotent || !std::ranges::all_of(inputs, is_uniform)) return;
+      self_overlap_.reset();
+    }
+  }
+
+  // An op may move an input to other memory, or change its shape.
+  static std::vector<Operand>::const_iterator FindInput(const std::vector<Operand>& inputs,
+                                                        const Elements& elements) {
+    return std::ranges::find_if(inputs, [&](const Operand& input) {
+      return input.elements.data() == elements.data() && input.elements.HasLayoutOf(elements);
+    });
+  }
+
   // Only now, since PyTorch refuses many overlaps by itself.
   void ReportOverlap(const std::vector<Operand>& inputs) const {
     const auto& [written, read, bytes, imprint] = *overlap_;
-    const auto is_still_there = [&, data = read.elements.data()](const Operand& input) {
-      return input.elements.data() == data && input.elements.HasLayoutOf(overlap_->read.elements);
-    };
     if (imprint &&
-        (std::ranges::none_of(inputs, is_still_there) || !imprint->FindChange(read.elements))) {
+        (FindInput(inputs, read.elements) == inputs.end() || !imprint->FindChange(read.elements))) {
       return;
     }
     Report({"overlapping operands", written.elements, bytes, written.NameAsInput(schema_),
@@ -176,7 +212,9 @@ class OpCheck {
   const size_t reports_ = ReportsOnThisThread();
   Contents carried_ = Contents::kWritten;  // The worst that its results may be given.
   bool writes_freed_memory_ = false;
+  size_t old_storage_bytes_ = 0;  // Of the input that it writes.
   std::optional<Overlap> overlap_;
+  std::optional<SelfOverlap> self_overlap_;
   std::optional<SchemaCheck> schema_check_;
 };
 

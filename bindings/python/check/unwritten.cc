@@ -140,6 +140,16 @@ void RaiseContents(const Elements& tensor, Contents contents) {
   if (contents != Contents::kWritten && contents > ContentsOf(tensor)) MarkBlock(tensor, contents);
 }
 
+void RestoreFreshFill(std::span<const std::byte> bytes) {
+  const internal::GuardInspector* guard = Guard();
+  if (guard == nullptr || bytes.empty() || !guard->Find(bytes.data())) return;
+  const Fill fill = guard->fresh_fill();
+  const auto tail = bytes.last(std::min<size_t>(bytes.size(), 16));
+  if (internal::FindDamage(fill, tail.data(), tail.size())) {
+    internal::Paint(fill, const_cast<std::byte*>(bytes.data()), bytes.size());
+  }
+}
+
 std::optional<BadElements> FindBadElements(const Elements& tensor) {
   const auto block = BlockOf(tensor);
   if (!block || block->contents == Contents::kWritten) return std::nullopt;

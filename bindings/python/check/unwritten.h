@@ -21,6 +21,10 @@ Contents ContentsOf(const Elements& tensor);
 void SetContents(const Elements& tensor, Contents contents, bool is_new);
 void RaiseContents(const Elements& tensor, Contents contents);
 
+// For bytes that are new and have not been handed to the program. PyTorch's deterministic mode
+// paints those with values that a program may write too, so this puts the guard's fill back.
+void RestoreFreshFill(std::span<const std::byte> bytes);
+
 // Whether one element of two bytes or more holds a fill.
 bool IsFill(const std::byte* element, const ElementType& type);
 

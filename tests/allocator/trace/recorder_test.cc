@@ -1,6 +1,7 @@
 // Records with the library, and reads back with the command.
 #include "aliquot/allocator/trace/recorder.h"
 
+#include <fcntl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -8,6 +9,7 @@
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <filesystem>
 #include <thread>
 #include <vector>
 
@@ -69,6 +71,18 @@ class TraceRecorderTest : public testing::Test {
 
   static void Churn(Allocator& allocator, size_t bytes, int times = 1) {
     while (times-- > 0) allocator.Deallocate(allocator.Allocate(bytes, 8), bytes, 8);
+  }
+
+  // Puts a new file of the program's own under the number of the trace's descriptor.
+  int TakeOverDescriptor(const std::string& own_path) {
+    for (const auto& link : std::filesystem::directory_iterator("/proc/self/fd")) {
+      if (std::error_code gone; !std::filesystem::equivalent(link, path_, gone)) continue;
+      const int own = creat(own_path.c_str(), 0666);
+      const int number = dup2(own, std::stoi(link.path().filename()));
+      close(own);
+      return number;
+    }
+    return -1;
   }
 
   const std::string stem_ = Text(testing::TempDir(), "recorder", getpid());
@@ -179,6 +193,28 @@ TEST_F(TraceRecorderTest, AForkedChildWritesItsOwnTrace) {
   EXPECT_TRUE(Shows(child_path, {R"("peak_bytes": 700,)", R"("allocations": 1,)", "train.py:12",
                                  R"("held_bytes": 1049276)"}));
   std::remove(child_path.c_str());
+}
+
+TEST_F(TraceRecorderTest, AFileThatTakesItsDescriptorIsLeftAloneAndTheTraceGoesOn) {
+  const auto recorder = Must(TraceRecorder::Open(path_));
+  RecordingAllocator allocator(upstream_, *recorder);
+  const int own = TakeOverDescriptor(stem_);
+  EXPECT_EQ(InChild([&] { return fcntl(own, F_GETFD); }).second, 0);
+  Churn(allocator, 100'000, 3);
+  Must(recorder->Close());
+  EXPECT_EQ(std::filesystem::file_size(stem_), 0);
+  EXPECT_EQ(close(own), 0);
+  EXPECT_TRUE(Shows(path_, {R"("truncated": false)", R"("allocations": 3,)"}));
+  std::remove(stem_.c_str());
+}
+
+TEST_F(TraceRecorderTest, SoIsOneThatAlsoTakesItsPath) {
+  const auto recorder = Must(TraceRecorder::Open(path_));
+  const int own = TakeOverDescriptor(stem_);
+  std::filesystem::rename(stem_, path_);
+  EXPECT_TRUE(FailsWith(recorder->Close(), "the program closed it"));
+  EXPECT_EQ(std::filesystem::file_size(path_), 0);
+  EXPECT_EQ(close(own), 0);
 }
 
 TEST_F(TraceRecorderTest, OpenNamesAPathThatItCannotWrite) {

@@ -95,6 +95,63 @@ def write_after_the_free_of_a_large_block():
     ctypes.memset(address + 1000, 0, 4)
 
 
+def windows():
+    return np.lib.stride_tricks.sliding_window_view(np.arange(8.0)[::-1], 3, writeable=True)
+
+
+@case
+def windows_scaled_in_place():
+    r"""overlapping elements: bytes \[-48, 0\) of the output \(float64\[6, 3\].* numpy.multiply"""
+    frames = windows()
+    frames *= np.hanning(3)  # Caught
+
+
+@case
+def windows_sorted_in_place():
+    r"""overlapping elements: .* in numpy.sort"""
+    windows().sort(axis=1)  # Caught
+
+
+@case
+def windows_as_the_output_of_a_method():
+    r"""overlapping elements: .* in numpy.add.accumulate"""
+    np.add.accumulate(np.ones((6, 3)), axis=1, out=windows())  # Caught
+
+
+@case
+def windows_assigned():
+    r"""overlapping elements: .*float64\[5, 3\].* in numpy.ndarray.__setitem__"""
+    windows()[1:] = [1, 2, 3]  # Caught
+
+
+@case
+def repeated_rows_assigned_through_a_mask():
+    r"""overlapping elements: bytes \[0, 24\) .* in numpy.ndarray.__setitem__"""
+    rows = np.lib.stride_tricks.as_strided(np.zeros(3), (3, 3), (0, 8))  # Made
+    rows[np.eye(3, dtype=bool)] = 1  # Caught
+
+
+@case
+def windows_copied_to():
+    r"""overlapping elements: .* in numpy.copyto"""
+    np.copyto(windows(), 0, where=np.eye(6, 3, dtype=bool))  # Caught
+
+
+@case
+def writes_that_give_each_element_of_windows_one_value():
+    frames, copy = windows(), windows().copy()
+    for each in (frames, copy):
+        each += 1
+        np.sin(each, out=each)
+        each[each < 0] = 0
+        each[:] = each * 2
+        np.copyto(each, each + 1)
+    assert np.array_equal(frames, copy)
+    frames[0] = frames[::3] = [1, 2, 3]
+    interleaved = np.lib.stride_tricks.as_strided(np.zeros(8), (3, 2), (16, 24))
+    interleaved += np.arange(2)
+
+
 @case
 def what_numpy_defines():
     a, mask = np.empty(8), np.arange(8) < 4

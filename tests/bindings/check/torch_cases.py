@@ -288,6 +288,46 @@ def shifted_columns():
 
 
 @case
+def frames_scaled_in_place():
+    r"""overlapping elements: bytes \[8, 56\) of argument 'self' \(float32\[7, 4\].* aten::mul_"""
+    frames = torch.rand(16).unfold(0, 4, 2)  # Made
+    frames *= torch.hann_window(4)  # Caught
+
+
+@case
+def function_applied_twice_to_frames():
+    r"""overlapping elements: .* in aten::sin_"""
+    torch.rand(16).unfold(0, 4, 2).sin_()  # Made, Caught
+
+
+@case
+def frames_as_the_output():
+    r"""overlapping elements: .* of argument 'out' .* in aten::add"""
+    torch.add(torch.rand(7, 4), 1, out=torch.zeros(16).unfold(0, 4, 2))  # Made, Caught
+
+
+@case
+def expanded_rows_filled_through_a_mask():
+    r"""overlapping elements: bytes \[0, 16\) .* in aten::masked_fill_"""
+    torch.zeros(1, 4).expand(3, 4).masked_fill_(torch.eye(3, 4).bool(), 1)  # Made, Caught
+
+
+@case
+def writes_that_give_each_element_of_frames_one_value():
+    frames = torch.randn(16).unfold(0, 4, 2)
+    copy = frames.clone()
+    for each in (frames, copy):
+        each.relu_().copy_(each * 2).masked_fill_(each > 1, 3).clamp_(max=2)
+        each[each == 0] = 5
+        each.t_().unsqueeze_(0).detach_()
+    assert torch.equal(frames, copy)
+    torch.ones(4).expand(3, 4).zero_().fill_(2)
+    torch.ones(16).unfold(0, 4, 4).sin_()
+    with refused(RuntimeError, "single memory location"):
+        torch.ones(4).expand(3, 4).sin_()
+
+
+@case
 def overlaps_that_are_right():
     a, b = torch.rand(4, 4), torch.rand(4, 4)
     torch.add(a, a, out=a)
@@ -330,6 +370,33 @@ def unwritten_mask_on_another_thread():
     thread = threading.Thread(target=pick)
     thread.start()
     thread.join()
+
+
+@contextlib.contextmanager
+def deterministic():
+    """PyTorch then fills new memory with NaN, or with the largest integer."""
+    torch._C._set_deterministic_algorithms(True)  # The public function imports the compiler.
+    yield
+    torch._C._set_deterministic_algorithms(False)
+
+
+@case
+@deterministic()
+def unwritten_floats_that_pytorch_filled():
+    r"""read of unwritten memory: bytes \[8, 16\) .* in aten::gt"""
+    x = torch.empty_like(torch.ones(4))
+    x[:2] = torch.nan
+    assert not (x[:2] > 0).any()
+    assert not (x > 0).any()
+
+
+@case
+@deterministic()
+def grown_integers_that_pytorch_filled():
+    r"""read of unwritten memory: bytes \[24, 40\) .*int64\[5\].* in aten::sum"""
+    x = torch.arange(3).resize_(5)
+    assert x[:3].sum() == 3
+    x.sum()
 
 
 @case
