@@ -1,6 +1,7 @@
 #include "aliquot/scoped/growing_scope.h"
 
 #include <atomic>
+#include <map>
 
 #include "aliquot/allocator/status.h"
 #include "allocator/system/pages.h"
@@ -8,23 +9,94 @@
 
 namespace aliquot {
 
+namespace {
+
+// The pages of a reservation that may be resident, in the pieces in which the meter counts them.
+// They go with the last tensor on them.
+class UsedPages {
+ public:
+  UsedPages(std::byte* first, size_t reserved, GrowingScope::Meter meter)
+      : first_(first), reserved_(reserved), meter_(meter) {}
+  ~UsedPages() {
+    pieces_.clear();
+    internal::UnmapPages(first_, reserved_);
+  }
+  UsedPages(const UsedPages&) = delete;
+  UsedPages& operator=(const UsedPages&) = delete;
+
+  std::pair<int64_t, int64_t> range() {
+    const internal::Lock lock(mutex_);
+    return {begin_, end_};
+  }
+
+  // False if the meter refuses.
+  bool ExtendTo(int64_t end) {
+    const internal::Lock lock(mutex_);
+    if (end > end_ && !Count(end_, end)) return false;
+    end_ = std::max(end_, end);
+    return true;
+  }
+
+  void ShrinkTo(int64_t begin, int64_t end) {
+    const internal::Lock lock(mutex_);
+    begin_ = std::max(begin_, begin);
+    end_ = std::max(begin_, std::min(end_, end));
+    while (!pieces_.empty() && pieces_.begin()->first < begin_) Cut(pieces_.begin());
+    while (!pieces_.empty() && pieces_.rbegin()->second.end > end_) Cut(std::prev(pieces_.end()));
+  }
+
+ private:
+  struct Piece {
+    int64_t end;
+    std::shared_ptr<const void> charge;
+  };
+  using Pieces = std::map<int64_t, Piece>;
+
+  bool Count(int64_t begin, int64_t end) ALIQUOT_REQUIRES(mutex_) {
+    if (meter_ == nullptr || begin >= end) return true;
+    std::shared_ptr<const void> charge = meter_(first_ + begin, end - begin);
+    return charge && pieces_.emplace(begin, Piece{end, std::move(charge)}).second;
+  }
+
+  void Cut(Pieces::iterator piece) ALIQUOT_REQUIRES(mutex_) {
+    const int64_t begin = std::max(piece->first, begin_), end = std::min(piece->second.end, end_);
+    pieces_.erase(piece);
+    Count(begin, end);
+  }
+
+  std::byte* const first_;
+  const size_t reserved_;
+  const GrowingScope::Meter meter_;
+  internal::Mutex mutex_;
+  int64_t begin_ ALIQUOT_GUARDED_BY(mutex_) = 0;
+  int64_t end_ ALIQUOT_GUARDED_BY(mutex_) = 0;
+  Pieces pieces_ ALIQUOT_GUARDED_BY(mutex_);
+};
+
+int64_t WholePages(int64_t bytes) { return RoundUp<int64_t>(bytes, internal::SystemPageBytes()); }
+
+absl::Status CannotGrowTo(size_t bytes) {
+  return absl::ResourceExhaustedError(Text("out of memory: cannot grow to ", bytes, " bytes"));
+}
+
+}  // namespace
+
 // What the copies of a scope share. Only the storage's live tensors say who may write where.
 struct GrowingScope::Reservation {
   static constexpr int64_t kCommitStep = int64_t{256} << 10;
 
   // The first of the sizes that the system grants; null if none.
-  static std::shared_ptr<Reservation> Make(std::initializer_list<size_t> sizes) {
+  static std::shared_ptr<Reservation> Make(std::initializer_list<size_t> sizes, Meter meter) {
     for (size_t bytes : sizes) {
       bytes = RoundUp(std::min<size_t>(bytes, kMaxTensorBytes), internal::SystemPageBytes());
       void* const pages = internal::ReservePages(bytes, internal::SystemPageBytes());
       if (pages == nullptr) continue;
-      const std::shared_ptr<void> owner(pages,
-                                        [bytes](void* all) { internal::UnmapPages(all, bytes); });
+      auto made = std::make_shared<Reservation>();
+      made->used = std::make_shared<UsedPages>(static_cast<std::byte*>(pages), bytes, meter);
       // A huge page would cost 2 MiB for the first row.
       internal::AdviseHugePages(pages, bytes, /*wanted=*/false);
-      auto made = std::make_shared<Reservation>();
       made->storage = internal::Storage::Adopt(internal::Storage::BorrowTensor(
-          DType::kUint8, {static_cast<int64_t>(bytes)}, bytes, pages, owner));
+          DType::kUint8, {static_cast<int64_t>(bytes)}, bytes, pages, made->used));
       return made;
     }
     return nullptr;
@@ -40,8 +112,7 @@ struct GrowingScope::Reservation {
       if (!internal::CommitPages(storage->data() + from, to - from)) return false;
       committed = to;
     }
-    used_end = std::max<int64_t>(used_end, end);
-    return true;
+    return used->ExtendTo(WholePages(end));
   }
 
   // Gives back whole pages, unless a live tensor covers any of them.
@@ -52,19 +123,20 @@ struct GrowingScope::Reservation {
     return bool(idle);
   }
 
+  std::shared_ptr<UsedPages> used;
   internal::StoragePin storage;
   std::atomic<int64_t> committed = 0;
-  std::atomic<int64_t> used_begin = 0, used_end = 0;  // The bytes that may be resident.
 };
 
-absl::StatusOr<GrowingScope> GrowingScope::Create(DType dtype, Shape row_shape,
-                                                  size_t reservation) {
+absl::StatusOr<GrowingScope> GrowingScope::Create(DType dtype, Shape row_shape, size_t reservation,
+                                                  Meter meter) {
   row_shape.insert(row_shape.begin(), 1);
   ALIQUOT_RETURN_IF_ERROR(ByteSize(dtype, row_shape).status());
   row_shape[0] = 0;
   GrowingScope scope;
   scope.joined_ = internal::Storage::EmptyTensor(dtype, std::move(row_shape));
   scope.reservation_bytes_ = reservation;
+  scope.meter_ = meter;
   return scope;
 }
 
@@ -140,8 +212,8 @@ absl::Status GrowingScope::Keep(int64_t begin, int64_t end) {
 
 absl::Status GrowingScope::MakeRoom(size_t bytes) {
   const int64_t new_end = end() + static_cast<int64_t>(bytes);
-  const bool fits = reservation_ && new_end <= reservation_->size() && reservation_->Use(new_end);
-  return fits ? absl::OkStatus() : Move(bytes);
+  if (!reservation_ || new_end > reservation_->size()) return Move(bytes);
+  return reservation_->Use(new_end) ? absl::OkStatus() : CannotGrowTo(joined_.bytes() + bytes);
 }
 
 // To a new reservation, with room for `bytes` more. The rows keep their places within pages, so
@@ -154,9 +226,10 @@ absl::Status GrowingScope::Move(size_t bytes) {
   const size_t needed = begin + held + bytes;
   const size_t ample = needed <= reservation_bytes_ ? reservation_bytes_ : kLeastGrowth * needed;
   std::shared_ptr<Reservation> next = Reservation::Make(
-      {internal::AddressSpaceIsLimited() ? 2 * needed : ample, 2 * needed, needed + needed / 8});
+      {internal::AddressSpaceIsLimited() ? 2 * needed : ample, 2 * needed, needed + needed / 8},
+      meter_);
   if (!next || needed > next->storage->bytes() || !next->Use(static_cast<int64_t>(needed))) {
-    return absl::ResourceExhaustedError(Text("out of memory: cannot grow to ", needed, " bytes"));
+    return CannotGrowTo(needed);
   }
   Tensor moved =
       next->storage->Claim(static_cast<int64_t>(begin), joined_.dtype(), joined_.shape());
@@ -179,8 +252,9 @@ void GrowingScope::GiveBackPages() {
   const auto page = static_cast<int64_t>(internal::SystemPageBytes());
   Reservation& all = *reservation_;
   const int64_t first = begin_ / page * page;
-  if (all.Purge(all.used_begin, first)) all.used_begin = first;
-  if (all.Purge(RoundUp(end(), page), RoundUp<int64_t>(all.used_end, page))) all.used_end = end();
+  const auto [used_begin, used_end] = all.used->range();
+  if (all.Purge(used_begin, first)) all.used->ShrinkTo(first, all.size());
+  if (all.Purge(WholePages(end()), used_end)) all.used->ShrinkTo(0, WholePages(end()));
 }
 
 }  // namespace aliquot

@@ -232,10 +232,25 @@ bool ArenaCore::Resize(void* block, size_t bytes, size_t new_bytes, size_t align
   return true;
 }
 
+bool ArenaCore::Charge(size_t bytes) {
+  const Lock lock(mutex_);
+  const bool fits = pages_.Charge(bytes);
+  ++(fits ? allocations_ : failures_);
+  if (fits) AddLive(static_cast<int64_t>(bytes));
+  return fits;
+}
+
+void ArenaCore::Discharge(size_t bytes) {
+  const Lock lock(mutex_);
+  pages_.Discharge(bytes);
+  ++releases_;
+  AddLive(-static_cast<int64_t>(bytes));
+}
+
 AllocatorStats ArenaCore::Stats() {
   const Lock lock(mutex_);
   int64_t live = live_;
-  AllocatorStats stats{.held_bytes = pages_.held_bytes(),
+  AllocatorStats stats{.held_bytes = pages_.held_bytes() + pages_.charged_bytes(),
                        .peak_held_bytes = pages_.peak_held_bytes(),
                        .allocations = allocations_,
                        .releases = releases_,

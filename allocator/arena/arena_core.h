@@ -65,6 +65,10 @@ class ArenaCore : public std::enable_shared_from_this<ArenaCore> {
   size_t Trim();
   bool Owns(const void* address);
 
+  // Counts pages that the caller has mapped as a live block, unless that would pass the limit.
+  [[nodiscard]] bool Charge(size_t bytes);
+  void Discharge(size_t bytes);
+
   // Counts from here on, as if the live blocks were all that it had ever given out.
   void RestartStats();
 

@@ -33,6 +33,8 @@ class HostArena final : public Allocator {
   AllocatorStats Stats() const override { return core_->Stats(); }
   size_t Trim() override { return core_->Trim(); }
   void RestartStats() { core_->RestartStats(); }
+  [[nodiscard]] bool Charge(size_t bytes) { return core_->Charge(bytes); }
+  void Discharge(size_t bytes) { core_->Discharge(bytes); }
 
   // The rest are for arenas that are `in_size_map`, and take no lock for most small blocks.
   // `alignment` is at most kAlignment. Null if there is no memory.

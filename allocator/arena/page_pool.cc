@@ -68,12 +68,12 @@ bool PagePool::Commit(AddressRange pages) {
 PagePool::Outcome PagePool::Use(AddressRange block, Residency residency) {
   const AddressRange units = block.Outer(unit_bytes_);
   const AddressRange pages = block.Outer(kHugePageBytes);
-  if (units.size() > limit_ - used_bytes_) {
+  if (units.size() > room() - used_bytes_) {
     // Only its first and last units may be shared with other blocks.
     AddressRange needed = units;
     if (IsUsed(needed.begin)) needed.begin += unit_bytes_;
     if (!needed.empty() && IsUsed(needed.end - unit_bytes_)) needed.end -= unit_bytes_;
-    if (needed.size() > limit_ - used_bytes_) return Outcome::kRefused;
+    if (needed.size() > room() - used_bytes_) return Outcome::kRefused;
   }
   if (!Commit(pages)) return Outcome::kRefused;
 
@@ -98,8 +98,7 @@ PagePool::Outcome PagePool::Use(AddressRange block, Residency residency) {
   }
 
   if (frugal_ && held_bytes_ > held_before) MakeUpFor(held_bytes_ - held_before);
-  if (held_bytes_ > limit_) Release(held_bytes_ - limit_);
-  peak_held_bytes_ = std::max(peak_held_bytes_, held_bytes_);
+  KeepToLimit();
   return dirty ? Outcome::kDirty : Outcome::kZeroed;
 }
 
@@ -158,6 +157,18 @@ void PagePool::MakeUpFor(size_t new_bytes) {
     if (idle_.empty()) break;
   }
   owed_bytes_ = 0;
+}
+
+bool PagePool::Charge(size_t bytes) {
+  if (bytes > room() - used_bytes_) return false;
+  charged_bytes_ += bytes;
+  KeepToLimit();
+  return true;
+}
+
+void PagePool::KeepToLimit() {
+  if (held_bytes_ > room()) Release(held_bytes_ - room());
+  peak_held_bytes_ = std::max(peak_held_bytes_, held_bytes_ + charged_bytes_);
 }
 
 void PagePool::Rest(AddressRange units) {

@@ -42,7 +42,7 @@ class PagePool {
   // How much may be idle beside blocks. Releasing that would break up huge pages for little gain.
   size_t slack_bytes() const { return 2 * kHugePageBytes + used_bytes_ / 16; }
 
-  void ResetPeak() { peak_held_bytes_ = held_bytes_; }
+  void ResetPeak() { peak_held_bytes_ = held_bytes_ + charged_bytes_; }
 
   // Makes whole, reserved pages usable, unless the system will not promise that much memory.
   [[nodiscard]] bool Commit(AddressRange pages);
@@ -54,6 +54,11 @@ class PagePool {
   };
   // Holds every unit that `block` touches.
   [[nodiscard]] Outcome Use(AddressRange block, Residency residency);
+
+  // Counts memory that lies outside the pool towards its limit and its peak, if it fits.
+  [[nodiscard]] bool Charge(size_t bytes);
+  void Discharge(size_t bytes) { charged_bytes_ -= bytes; }
+  size_t charged_bytes() const { return charged_bytes_; }
 
   // Notes that no block touches these units any more.
   void Rest(AddressRange units);
@@ -89,6 +94,8 @@ class PagePool {
   void Recount(uintptr_t address, Page& page);
   bool Hold(uintptr_t address, AddressRange block, Residency residency);
   bool TakeOverIdlePage(uintptr_t address, Page& page);
+  size_t room() const { return limit_ - charged_bytes_; }
+  void KeepToLimit();
   void ReleaseIdlestPage();
   void MakeUpFor(size_t new_bytes);
 
@@ -98,6 +105,7 @@ class PagePool {
   const size_t limit_;
   size_t held_bytes_ = 0;
   size_t used_bytes_ = 0;
+  size_t charged_bytes_ = 0;
   size_t peak_held_bytes_ = 0;
   size_t owed_bytes_ = 0;  // Taken while there was idle memory, and not yet made up for.
   size_t movable_pages_ = 0;

@@ -2,6 +2,7 @@
 
 #include "aliquot/scoped/growing_scope.h"
 #include "bindings/python/capsule.h"
+#include "bindings/python/host_memory.h"
 #include "bindings/python/tensor_object.h"
 
 namespace aliquot::python {
@@ -20,7 +21,11 @@ Object NewGrowing(PyObject* args) {
   const char* dtype = nullptr;
   PyObject* row_shape = nullptr;
   Parse(args, "sO", &dtype, &row_shape);
-  return ToCapsule(ValueOrRaise(GrowingScope::Create(ToDType(dtype), ToShape(row_shape))),
+  const auto meter = [](const void* pages, size_t bytes) {
+    return HostMemory::Get().Charge(pages, bytes);
+  };
+  return ToCapsule(ValueOrRaise(GrowingScope::Create(ToDType(dtype), ToShape(row_shape),
+                                                     GrowingScope::kDefaultReservation, meter)),
                    kGrowingCapsule);
 }
 

@@ -59,6 +59,19 @@ void* HostMemory::Reallocate(void* block, size_t bytes) {
                                           : table_.Reallocate(block, bytes);
 }
 
+std::shared_ptr<const void> HostMemory::Charge(const void* pages, size_t bytes) {
+  if (installed() == nullptr) return {std::shared_ptr<void>(), pages};
+  Installation* const now = installations_.back().get();
+  const bool fits = now->arena->Charge(bytes);
+  if (is_job_worker) TallyAllocation(*now->outermost, bytes, !fits);
+  if (now->tracer) now->tracer->Mapped(fits ? pages : nullptr, bytes);
+  if (!fits) return nullptr;
+  return {pages, [now, bytes](const void* gone) {
+            now->arena->Discharge(bytes);
+            if (now->tracer) now->tracer->Unmapped(gone, bytes);
+          }};
+}
+
 absl::Status HostMemory::Install(size_t limit, const std::optional<std::string>& trace,
                                  bool check) {
   const char* huge_pages = std::getenv("NUMPY_MADVISE_HUGEPAGE");

@@ -46,6 +46,10 @@ class HostMemory {
   bool Owns(void* block) { return internal::HostArena::Owns(block) || table_.Owns(block); }
   void* Reallocate(void* block, size_t bytes);
 
+  // As GrowingScope::Meter, for the installation of the moment. Needs the GIL, but its result may
+  // be dropped on any thread.
+  std::shared_ptr<const void> Charge(const void* pages, size_t bytes);
+
   absl::Status Install(size_t limit, const std::optional<std::string>& trace, bool check);
 
   struct Ending {

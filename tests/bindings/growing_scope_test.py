@@ -1,5 +1,8 @@
 """`aliquot.GrowingScope` in place of concatenating in a loop."""
 
+import json
+import subprocess
+
 import aliquot
 import pytest
 
@@ -61,6 +64,31 @@ def test_it_grows_under_a_limit_on_address_space(run):
         assert all((row == index % 251).all() for index, row in enumerate(rows))
     """
     run(source, hooked=False)
+
+
+def test_the_limit_the_counters_and_the_trace_of_the_process_see_it(run, build, tmp_path):
+    source = f"""
+        import numpy, pytest, aliquot
+        rows = numpy.ones((64, 4096), numpy.float32)
+        with aliquot.installed(memory_limit="32MiB", trace="{tmp_path}/t.trace"):
+            scope = aliquot.GrowingScope()
+            with pytest.raises(MemoryError):
+                for _ in range(200):
+                    scope.append(rows)
+            held = len(scope) // 64
+            assert 30 <= held <= 32 and aliquot.stats().live_bytes >> 20 == held
+            scope.drop(64 * 10 + 32)
+            scope.truncate(64 * 5)
+            assert aliquot.stats().live_bytes >> 20 == 5
+            view = scope.append(rows)
+            del scope
+            assert aliquot.stats().live_bytes >> 20 == 6
+            del view
+            assert aliquot.stats().live_bytes >> 20 == 0
+    """
+    run(source, hooked=False)
+    words = [build / "aliquot", "trace", "summary", tmp_path / "t.trace", "--json"]
+    assert 30 <= json.loads(subprocess.check_output(words))["peak_bytes"] >> 20 <= 32
 
 
 def test_it_takes_and_gives_pytorch_tensors():

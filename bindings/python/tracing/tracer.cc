@@ -58,6 +58,18 @@ void Tracer::Deallocate(void* block, size_t bytes, size_t alignment) {
   trace::RecorderAccess::Deallocate(recording_, block, bytes, alignment, {.pass = activity.pass()});
 }
 
+void Tracer::Mapped(const void* pages, size_t bytes) {
+  trace::Entry entry = Activity::OfThisThread().NewEntry();
+  entry.tag = pages != nullptr ? trace::TagOf(EventKind::kAllocate) : trace::Tag::kFailure;
+  entry.event.address = pages;
+  entry.event.bytes = bytes;
+  Record(entry);
+}
+
+void Tracer::Unmapped(const void* pages, size_t bytes) {
+  Record({.tag = trace::TagOf(EventKind::kRelease), .event = {.address = pages, .bytes = bytes}});
+}
+
 void Tracer::Record(const trace::Entry& entry) { trace::RecorderAccess::Record(recorder_, entry); }
 
 void Tracer::WriteThrough() { trace::RecorderAccess::WriteThrough(recorder_); }

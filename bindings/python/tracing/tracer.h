@@ -42,6 +42,10 @@ class Tracer final : public Allocator {
   AllocatorStats Stats() const override { return recording_.Stats(); }
   size_t Trim() override { return recording_.Trim(); }
 
+  // Records pages that did not come from Allocate as a block. Null pages were refused.
+  void Mapped(const void* pages, size_t bytes);
+  void Unmapped(const void* pages, size_t bytes);
+
   void Record(const internal::trace::Entry& entry);
   void WriteThrough();
 

@@ -23,8 +23,13 @@ class GrowingScope {
   // Under a limit on address space, it reserves no more than twice what it holds.
   static constexpr size_t kDefaultReservation = size_t{4} << 30;
 
+  // Is told of pages before they are used, and refuses them by returning null. They count for as
+  // long as its result is held.
+  using Meter = std::shared_ptr<const void> (*)(const void* pages, size_t bytes);
+
   static absl::StatusOr<GrowingScope> Create(DType dtype, Shape row_shape,
-                                             size_t reservation = kDefaultReservation);
+                                             size_t reservation = kDefaultReservation,
+                                             Meter meter = nullptr);
 
   // Has the shape [rows, row_shape...]. Copies of this handle may outlive the scope.
   const Tensor& joined() const { return joined_; }
@@ -57,6 +62,7 @@ class GrowingScope {
   std::shared_ptr<Reservation> reservation_;  // Null until there are rows.
   int64_t begin_ = 0;                         // Of `joined_`, in bytes of the reservation.
   size_t reservation_bytes_ = 0;
+  Meter meter_ = nullptr;
   size_t copied_bytes_ = 0;
 };
 
