@@ -1,7 +1,6 @@
 // Every family of ops, and every pass in the order in which it runs. Each function is defined
 // beside its kernels or in passes/, and declared only here, so that adding one compiles little.
 #include "aliquot/runtime/kernel.h"
-#include "aliquot/runtime/pass.h"
 #include "ops/rewrite/rewriter.h"
 #include "runtime/graph/missing_ops.h"
 #include "runtime/weights/weight_cache.h"
@@ -9,6 +8,7 @@
 namespace aliquot::ops {
 
 using GraphPass = absl::Status(Graph&, const ModelOptions&);
+using InputPass = absl::Status(internal::PassInput&);
 using NodePass = void(Rewriter&);
 
 void RegisterAccumulation();
@@ -63,6 +63,7 @@ NodePass LowerBatchNormalization;
 GraphPass LowerOps;
 GraphPass LowerScopes;
 GraphPass LowerTensorFlowOps;
+NodePass MendSpectralPhase;
 GraphPass MergeEqualWeights;
 GraphPass RefuseUnsupportedTypes;
 NodePass WidenPackedWeights;
@@ -81,9 +82,8 @@ namespace control {
 void RegisterIf();
 void RegisterLoops();
 
-GraphPass InlineDecidedBranches;
-GraphPass LowerBodies;
-GraphPass SimplifyBodies;
+InputPass LowerBodies;
+InputPass SimplifyBodies;
 }  // namespace control
 
 namespace dnn {
@@ -93,11 +93,11 @@ void RegisterProducts();
 void RegisterTiedTables();
 std::string DescribePacking();
 
-GraphPass FoldAffineIntoConvs;
+InputPass FoldAffineIntoConvs;
 NodePass FuseEpilogue;
 NodePass FusePatterns;
 GraphPass GatherFromProducts;
-GraphPass KeepImagesBlocked;
+InputPass KeepImagesBlocked;
 NodePass LowerGemm;
 NodePass PackWeights;
 }  // namespace dnn
@@ -105,7 +105,7 @@ NodePass PackWeights;
 namespace cut {
 void RegisterPieces();
 
-GraphPass ChooseCuts;
+InputPass ChooseCuts;
 }  // namespace cut
 
 namespace {
@@ -178,57 +178,57 @@ void RegisterFamilies() {
   }
 }
 
+auto OnGraph(GraphPass* run) {
+  return [run](internal::PassInput& input) { return run(input.graph(), *input.context().options); };
+}
+
 auto OnEachNode(NodePass* visit) {
-  return [visit](Graph& graph, const ModelOptions&) { return Rewrite(graph, visit); };
+  return [visit](internal::PassInput& input) { return Rewrite(input, visit, /*remembers=*/false); };
 }
 
 // Users place their passes among these by Pass::order, so the numbers stay as they are.
 void RegisterPasses() {
   using enum Phase;
-  const Pass passes[] = {
+  const internal::RegisteredPass passes[] = {
       {"lower-bodies", kLower, -100, control::LowerBodies},
-      {"lower-scopes", kLower, 0, LowerScopes},
-      {"chain-accumulations", kLower, 10, ChainAccumulations},
-      {"lower-tensorflow-ops", kLower, 15, LowerTensorFlowOps},
-      {"compute-halves-in-float32", kLower, 20, ComputeHalvesInFloat32},
-      {"lower-ops", kLower, 30, LowerOps},
+      {"lower-scopes", kLower, 0, OnGraph(LowerScopes)},
+      {"chain-accumulations", kLower, 10, OnGraph(ChainAccumulations)},
+      {"lower-tensorflow-ops", kLower, 15, OnGraph(LowerTensorFlowOps)},
+      {"compute-halves-in-float32", kLower, 20, OnGraph(ComputeHalvesInFloat32)},
+      {"lower-ops", kLower, 30, OnGraph(LowerOps)},
       {"lower-attention", kLower, 50, OnEachNode(attention::LowerAttention)},
       // Last, since other lowerings may make ONNX's ops.
       {"chain-variadic-ops", kLower, 100, OnEachNode(ChainVariadicOp)},
       {"lower-batch-normalization", kLower, 100, OnEachNode(LowerBatchNormalization)},
       {"lower-gemm", kLower, 100, OnEachNode(dnn::LowerGemm)},
-      {"refuse-unsupported-types", kLower, 900, RefuseUnsupportedTypes},
-      {"hold-narrow-weights", kLower, 910, HoldNarrowWeights},
+      {"refuse-unsupported-types", kLower, 900, OnGraph(RefuseUnsupportedTypes)},
+      {"hold-narrow-weights", kLower, 910, OnGraph(HoldNarrowWeights)},
       // Before anything is folded, so that no weight is held twice even for a moment.
-      {"merge-equal-weights", kLower, 1000, MergeEqualWeights},
-      {"gather-from-products", kLower, 1010, dnn::GatherFromProducts},
+      {"merge-equal-weights", kLower, 1000, OnGraph(MergeEqualWeights)},
+      {"gather-from-products", kLower, 1010, OnGraph(dnn::GatherFromProducts)},
 
-      {"inline-constant-branches", kSimplify, -110, control::InlineDecidedBranches},
       {"simplify-bodies", kSimplify, -100, control::SimplifyBodies},
+      {"mend-spectral-phase", kSimplify, -10, OnEachNode(MendSpectralPhase)},
       {"fold-affine-into-conv", kSimplify, 0, dnn::FoldAffineIntoConvs},
-      {"keep-weights-narrow", kSimplify, 1, KeepWeightsNarrow},
-      {"keep-channels-last", kSimplify, 2, KeepChannelsLast},
+      {"keep-weights-narrow", kSimplify, 1, OnGraph(KeepWeightsNarrow)},
+      {"keep-channels-last", kSimplify, 2, OnGraph(KeepChannelsLast)},
       {"fuse-integer-products", kSimplify, 3, OnEachNode(FuseIntegerProducts)},
-      {"merge-folded-weights", kSimplify, 5, MergeEqualWeights},
+      {"merge-folded-weights", kSimplify, 5, OnGraph(MergeEqualWeights)},
       {"pack-weights", kSimplify, 10, OnEachNode(dnn::PackWeights)},
       {"widen-packed-weights", kSimplify, 11, OnEachNode(WidenPackedWeights)},
 
-      {"inline-decided-branches", kFuse, -100, control::InlineDecidedBranches},
       {"split-merged-heads", kFuse, -30, OnEachNode(attention::SplitMergedHeads)},
       {"fuse-attention", kFuse, -20, OnEachNode(attention::FuseAttention)},
       {"fuse-patterns", kFuse, -10, OnEachNode(dnn::FusePatterns)},
       // After the fusions, which take activations into the nodes before them.
-      {"coalesce", kFuse, 1000, Coalesce},
+      {"coalesce", kFuse, 1000, OnGraph(Coalesce)},
 
       {"keep-images-blocked", kLayout, 0, dnn::KeepImagesBlocked},
       {"fuse-epilogues", kLayout, 10, OnEachNode(dnn::FuseEpilogue)},
 
       {"cut", kCut, 0, cut::ChooseCuts},
   };
-  for (Pass pass : passes) {
-    pass.holds_for_other_sizes = true;  // A graph that is cut is never resized.
-    RegisterPass(std::move(pass));
-  }
+  for (const internal::RegisteredPass& pass : passes) internal::AddPass(pass);
   internal::RegisterPackingCondition(dnn::DescribePacking);
 }
 

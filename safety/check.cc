@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <ostream>
 
-#include "runtime/execute/body.h"
 #include "runtime/execute/step.h"
 #include "runtime/graph/prepare.h"
 #include "runtime/model/model_state.h"
@@ -38,17 +37,16 @@ std::ostream& operator<<(std::ostream& out, const Finding& finding) {
 
 namespace internal {
 
-absl::StatusOr<CheckReport> CheckProgram(const Program& program, const ModelOptions& options,
+absl::StatusOr<CheckReport> CheckProgram(const Program& program, const Context& context,
                                          std::span<const Tensor* const> feeds) {
-  const ThreadCount threads(options.threads);
-  const BodyOptions bodies(options);
+  const ThreadCount threads(context.options->threads);
   return Catching([&]() -> absl::StatusOr<CheckReport> {
-    CheckReport report = VerifyProgram(program, feeds, options.threads);
+    CheckReport report = VerifyProgram(program, feeds, context);
     if (report.findings.empty()) {
-      ALIQUOT_RETURN_IF_ERROR(CompareRuns(program, options, feeds, report));
+      ALIQUOT_RETURN_IF_ERROR(CompareRuns(program, context, feeds, report));
     }
     if (report.findings.empty() && program.source != nullptr) {
-      ALIQUOT_RETURN_IF_ERROR(ComparePlanPasses(program, options, feeds, report));
+      ALIQUOT_RETURN_IF_ERROR(ComparePlanPasses(program, context, feeds, report));
     }
     return report;
   });
@@ -64,20 +62,25 @@ void AddUp(CheckReport part, CheckReport& all) {
   all.rounding_is_amplified |= part.rounding_is_amplified;
 }
 
+absl::Status CheckStages(CheckReport& all,
+                         absl::FunctionRef<absl::Status(const StageVisitor&)> run) {
+  const auto check = [&](const Program& program, std::span<const Tensor* const> feeds,
+                         const Context& context) -> absl::Status {
+    ALIQUOT_ASSIGN_OR_RETURN(CheckReport stage, CheckProgram(program, context, feeds));
+    AddUp(std::move(stage), all);
+    return all.findings.empty() ? absl::OkStatus() : absl::CancelledError();
+  };
+  const absl::Status status = run(check);
+  return all.findings.empty() ? status : absl::OkStatus();
+}
+
 }  // namespace internal
 
 absl::StatusOr<CheckReport> CheckSharing(const Model& model, const Feeds& feeds) {
-  internal::ModelState& state = internal::ModelState::Of(model);
   CheckReport all;
-  const auto check_stage = [&](const internal::Program& program,
-                               std::span<const Tensor* const> operands) -> absl::Status {
-    ALIQUOT_ASSIGN_OR_RETURN(CheckReport stage,
-                             internal::CheckProgram(program, state.options, operands));
-    internal::AddUp(std::move(stage), all);
-    return all.findings.empty() ? absl::OkStatus() : absl::CancelledError();
-  };
-  absl::Status status = state.VisitPrograms(feeds, check_stage);
-  if (all.findings.empty() && !status.ok()) return status;
+  ALIQUOT_RETURN_IF_ERROR(internal::CheckStages(all, [&](const internal::StageVisitor& visit) {
+    return internal::ModelState::Of(model).Run(feeds, {}, &visit).status();
+  }));
   return all;
 }
 

@@ -80,11 +80,12 @@ Finding Explain(const Program& program, const Instruction& instruction, ValueId 
 
 }  // namespace
 
-absl::Status CompareRuns(const Program& program, const ModelOptions& options,
+absl::Status CompareRuns(const Program& program, const Context& context,
                          std::span<const Tensor* const> feeds, CheckReport& report) {
-  ModelOptions off = options;
-  off.alias = off.forward = off.plan = false;
-  off.memory_limit.reset();
+  ModelOptions no_sharing = *context.options;
+  no_sharing.alias = no_sharing.forward = no_sharing.plan = false;
+  Context off = context;
+  off.options = &no_sharing;
   ALIQUOT_ASSIGN_OR_RETURN(const std::unique_ptr<Program> plain, Compile(program.graph, off));
 
   WatchedRun shared;
@@ -94,7 +95,7 @@ absl::Status CompareRuns(const Program& program, const ModelOptions& options,
     watch.margin_fill = Fill::kLarge;
     unshared = Watch(*plain, off, feeds, watch);
     watch.fill = watch.margin_fill = kSharedFill;
-    shared = Watch(program, options, feeds, watch);
+    shared = Watch(program, context, feeds, watch);
   };
   run_both({});
   // Only a faulty model pays for the details.

@@ -6,11 +6,12 @@
 namespace aliquot::internal {
 
 absl::StatusOr<Interpreter> Interpreter::Start(Graph graph, PassNames passes,
-                                               std::span<const Tensor* const> feeds, int threads) {
+                                               std::span<const Tensor* const> feeds,
+                                               const Context& context) {
   ALIQUOT_RETURN_IF_ERROR(SortAndPrune(graph));
   AddDefaultAttributes(graph);
   ALIQUOT_RETURN_IF_ERROR(CheckNodes(graph));
-  Interpreter run(std::move(graph), std::move(passes), threads);
+  Interpreter run(std::move(graph), std::move(passes), context);
   for (size_t i = 0; i < run.graph_.inputs.size(); ++i) {
     const ValueId value = run.graph_.inputs[i].value;
     if (run.pending_reads_[value] == 0) continue;
@@ -22,10 +23,10 @@ absl::StatusOr<Interpreter> Interpreter::Start(Graph graph, PassNames passes,
   return run;
 }
 
-Interpreter::Interpreter(Graph graph, PassNames passes, int threads)
+Interpreter::Interpreter(Graph graph, PassNames passes, Context context)
     : graph_(std::move(graph)),
       passes_(std::move(passes)),
-      threads_(threads),
+      context_(std::move(context)),
       pending_reads_(graph_.values.size()) {
   for (const Node& node : graph_.nodes) {
     for (const ValueId value : node.inputs) {
@@ -42,8 +43,9 @@ absl::StatusOr<const Node*> Interpreter::RunNode() {
   if (node.op == kCollectiveOp) {
     made = {tensor(node.inputs[0])};
   } else {
-    const OnlyPasses only(passes_);
-    ALIQUOT_ASSIGN_OR_RETURN(made, Step::Evaluate(graph_, node, threads_));
+    context_.only_passes = &passes_;
+    context_.draws = draws_.get();
+    ALIQUOT_ASSIGN_OR_RETURN(made, Step::Evaluate(graph_, node, context_));
   }
   for (size_t i = 0; i < node.outputs.size(); ++i) {
     if (node.outputs[i] != kNoValue) Define(node.outputs[i], std::move(made[i]), node.layout);

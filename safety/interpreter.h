@@ -6,6 +6,7 @@
 
 #include "aliquot/allocator/status.h"
 #include "runtime/compile/phases.h"
+#include "runtime/execute/draws.h"
 
 namespace aliquot::internal {
 
@@ -19,7 +20,8 @@ class Interpreter {
   // bodies go through `passes` alone when they run. Fails if it is malformed or has an op with no
   // kernel.
   static absl::StatusOr<Interpreter> Start(Graph graph, PassNames passes,
-                                           std::span<const Tensor* const> feeds, int threads);
+                                           std::span<const Tensor* const> feeds,
+                                           const Context& context);
 
   bool done() const { return next_ == graph_.nodes.size(); }
 
@@ -31,14 +33,15 @@ class Interpreter {
   Tensor& tensor(ValueId value) { return graph_.values[value].constant; }
 
  private:
-  Interpreter(Graph graph, PassNames passes, int threads);
+  Interpreter(Graph graph, PassNames passes, Context context);
 
   void Define(ValueId value, Tensor tensor, Layout layout);
   void Retire(const Node& node);
 
   Graph graph_;
   PassNames passes_;
-  int threads_;
+  Context context_;
+  std::unique_ptr<Draws> draws_ = std::make_unique<Draws>(0);  // The same in each run.
   std::vector<int> pending_reads_;
   size_t next_ = 0;
 };

@@ -7,6 +7,7 @@
 #include "runtime/execute/step.h"
 #include "runtime/graph/normalize.h"
 #include "runtime/graph/prepare.h"
+#include "runtime/model/plan_cache.h"
 #include "safety/checkers.h"
 #include "safety/watched_run.h"
 #include "scoped/storage.h"
@@ -67,9 +68,8 @@ class Trial {
     }
     trial.AddNode(graph, inputs);
     ALIQUOT_RETURN_IF_ERROR(internal::CheckNodes(graph));
-    const auto prepare = [&] {
-      return PreparedNode::Make(graph, graph.nodes[0], trial.sample_.threads);
-    };
+    const internal::OwnContext own({.threads = trial.sample_.threads});
+    const auto prepare = [&] { return PreparedNode::Make(graph, graph.nodes[0], own.context); };
     ALIQUOT_RETURN_IF_ERROR(prepare().status());
     for (const ValueId value : inputs) {
       bool needed = false;
@@ -90,10 +90,10 @@ class Trial {
   // Fails if the unaliased run does.
   absl::Status Run(const std::vector<Arrangement>& arrangements, KernelReport& report) const {
     ALIQUOT_ASSIGN_OR_RETURN(const Bench plain, Build({}));
-    const ModelOptions off{
-        .threads = sample_.threads, .alias = false, .forward = false, .plan = false};
-    ALIQUOT_ASSIGN_OR_RETURN(const auto program, internal::Compile(plain.graph, off));
-    const internal::WatchedRun expected = internal::Watch(*program, off, plain.feeds, {});
+    const internal::OwnContext off(
+        {.threads = sample_.threads, .alias = false, .forward = false, .plan = false});
+    ALIQUOT_ASSIGN_OR_RETURN(const auto program, internal::Compile(plain.graph, off.context));
+    const internal::WatchedRun expected = internal::Watch(*program, off.context, plain.feeds, {});
     ALIQUOT_RETURN_IF_ERROR(expected.status);
     for (const Arrangement& arrangement : arrangements) {
       for (const bool aligned : {true, false}) {
@@ -126,10 +126,10 @@ class Trial {
   // Only two runs: unaligned with every input free to be overwritten, and with no sharing.
   absl::StatusOr<CheckReport> RunBriefly() const {
     ALIQUOT_ASSIGN_OR_RETURN(const Bench bench, Build({}));
-    const ModelOptions options{.threads = sample_.threads, .plan = false};
-    ALIQUOT_ASSIGN_OR_RETURN(const auto program, internal::Compile(bench.graph, options));
+    const internal::OwnContext own({.threads = sample_.threads, .plan = false});
+    ALIQUOT_ASSIGN_OR_RETURN(const auto program, internal::Compile(bench.graph, own.context));
     LayOut(*program, /*aligned=*/false);
-    return internal::CheckProgram(*program, options, bench.feeds);
+    return internal::CheckProgram(*program, own.context, bench.feeds);
   }
 
  private:
@@ -168,10 +168,11 @@ class Trial {
       graph.outputs.push_back(graph.AddNode(kCopyOp, {value}, {}, "a later node"));
       graph.nodes.back().after = bench.results;
     }
+    const internal::OwnContext own({.threads = sample_.threads});
     // No pass runs and nothing is folded, so that it is this kernel that is tested.
     for (const Node& node : graph.nodes) {
       ALIQUOT_ASSIGN_OR_RETURN(const PreparedNode prepared,
-                               PreparedNode::Make(graph, node, sample_.threads));
+                               PreparedNode::Make(graph, node, own.context));
       for (size_t i = 0; i < node.outputs.size() && !prepared.deferred; ++i) {
         if (!prepared.outputs[i].bounded) {
           graph.values[node.outputs[i]].type = prepared.outputs[i].type;
@@ -203,14 +204,14 @@ class Trial {
   absl::Status RunOne(const Arrangement& arrangement, bool aligned,
                       const internal::WatchedRun& expected, KernelReport& report) const {
     ALIQUOT_ASSIGN_OR_RETURN(const Bench bench, Build(arrangement));
-    const ModelOptions options{.threads = sample_.threads, .plan = false};
-    ALIQUOT_ASSIGN_OR_RETURN(const auto program, internal::Compile(bench.graph, options));
+    const internal::OwnContext own({.threads = sample_.threads, .plan = false});
+    ALIQUOT_ASSIGN_OR_RETURN(const auto program, internal::Compile(bench.graph, own.context));
     LayOut(*program, aligned);
     ALIQUOT_ASSIGN_OR_RETURN(const CheckReport check,
-                             internal::CheckProgram(*program, options, bench.feeds));
+                             internal::CheckProgram(*program, own.context, bench.feeds));
     if (!check.findings.empty()) return Invalid(check.findings[0]);
 
-    const internal::WatchedRun run = internal::Watch(*program, options, bench.feeds, {});
+    const internal::WatchedRun run = internal::Watch(*program, own.context, bench.feeds, {});
     ALIQUOT_RETURN_IF_ERROR(run.status);
     const auto node = std::ranges::find_if(
         program->instructions, [](const auto& each) { return each.node->op != kCopyOp; });

@@ -6,7 +6,7 @@
 
 #include "kernels/threads.h"
 #include "runtime/compile/phases.h"
-#include "runtime/execute/body.h"
+#include "runtime/compile/specialize.h"
 #include "runtime/graph/normalize.h"
 #include "runtime/graph/prepare.h"
 #include "runtime/model/model_state.h"
@@ -61,22 +61,23 @@ std::multiset<std::string> OpsWithoutKernel(const Graph& graph) {
 }
 
 // The passes without which the graph cannot run at all, since they lower ops that have no kernel.
-absl::Status AddNeededLowerings(Graph graph, const ModelOptions& options, PassNames& needed) {
+absl::Status AddNeededLowerings(Graph graph, const Context& context, PassNames& needed) {
   for (const Node& node : graph.nodes) {
     for (const auto& body : node.bodies) {
       needed.insert(kLowerBodies);
-      if (body) ALIQUOT_RETURN_IF_ERROR(AddNeededLowerings(*body, options, needed));
+      if (body) ALIQUOT_RETURN_IF_ERROR(AddNeededLowerings(*body, context, needed));
     }
   }
   TypeOnlyConstants(graph);
-  for (const Pass& pass : AllPasses()) {
+  for (const RegisteredPass& pass : AllPasses()) {
     ALIQUOT_RETURN_IF_ERROR(SortAndPrune(graph));
     const std::multiset<std::string> missing = OpsWithoutKernel(graph);
     if (missing.empty() || pass.phase != Phase::kLower) break;
     if (pass.name == kLowerBodies) continue;
     AddDefaultAttributes(graph);
     Graph lowered = graph;
-    ALIQUOT_RETURN_IF_ERROR(pass.run(lowered, options));
+    PassInput input(lowered, context);
+    ALIQUOT_RETURN_IF_ERROR(pass.run(input));
     ALIQUOT_RETURN_IF_ERROR(SortAndPrune(lowered));
     if (std::ranges::includes(OpsWithoutKernel(lowered), missing)) continue;
     needed.insert(pass.name);
@@ -94,14 +95,14 @@ struct PassStage {
 class PassCheck {
  public:
   // `start` is ready for the phase `first`, and names the passes that are taken on trust.
-  PassCheck(const ModelOptions& options, std::span<const Tensor* const> feeds, PassStage start,
+  PassCheck(const Context& context, std::span<const Tensor* const> feeds, PassStage start,
             Phase first, Phase last)
-      : options_(options),
+      : context_(context),
         feeds_(feeds),
         phase_(first),
         phase_start_(std::move(start.graph)),
         taken_(std::move(start.passes)) {
-    for (Pass& pass : AllPasses()) {
+    for (RegisteredPass& pass : AllPasses()) {
       if (pass.phase > last) break;
       all_.insert(pass.name);
       if (pass.phase < first) taken_.insert(pass.name);
@@ -152,7 +153,7 @@ class PassCheck {
 
   // Each phase is run from its start, since a pass may take bodies through those after it.
   absl::StatusOr<PassStage> NextStage() {
-    const Pass pass = std::move(left_.front());
+    const RegisteredPass pass = std::move(left_.front());
     left_.pop_front();
     for (; phase_ < pass.phase; phase_ = static_cast<Phase>(static_cast<int>(phase_) + 1)) {
       ALIQUOT_RETURN_IF_ERROR(RunTakenPasses(phase_start_));
@@ -169,13 +170,14 @@ class PassCheck {
   }
 
   absl::Status RunTakenPasses(Graph& graph) const {
-    const OnlyPasses only(taken_);
-    if (phase_ == Phase::kFuse) ALIQUOT_RETURN_IF_ERROR(Settle(graph, options_.threads));
-    return RunPhase(phase_, graph, options_);
+    Context context = context_;
+    context.only_passes = &taken_;
+    if (phase_ == Phase::kFuse) ALIQUOT_RETURN_IF_ERROR(Settle(graph, context));
+    return RunPhase(phase_, graph, context);
   }
 
   absl::StatusOr<Interpreter> Start(const PassStage& stage) const {
-    return Interpreter::Start(stage.graph, stage.passes, feeds_, options_.threads);
+    return Interpreter::Start(stage.graph, stage.passes, feeds_, context_);
   }
 
   absl::StatusOr<GraphResults> ResultsOf(const PassStage& stage) const {
@@ -197,20 +199,20 @@ class PassCheck {
     return absl::OkStatus();
   }
 
-  const ModelOptions& options_;
+  const Context& context_;
   const std::span<const Tensor* const> feeds_;
   Phase phase_;
   Graph phase_start_;
   PassNames taken_;
   PassNames all_;
-  std::deque<Pass> left_;
+  std::deque<RegisteredPass> left_;
 };
 
 }  // namespace
 
 absl::Status CompareLoadPasses(Graph written, const Model& model, const Feeds& feeds,
                                CheckReport& report) {
-  const ModelState& state = ModelState::Of(model);
+  ModelState& state = ModelState::Of(model);
   if (written.inputs.size() != state.graph.inputs.size() ||
       written.outputs.size() != state.graph.outputs.size()) {
     return Invalid("the graph has other inputs or outputs than the model");
@@ -227,28 +229,27 @@ absl::Status CompareLoadPasses(Graph written, const Model& model, const Feeds& f
     given.push_back(tensor ? &tensor : nullptr);
   }
   const ThreadCount threads(state.options.threads);
-  const BodyOptions bodies(state.options);
+  const Context context = state.ContextFor();
   return Catching([&]() -> absl::Status {
     PassStage start{std::move(written)};
-    ALIQUOT_RETURN_IF_ERROR(AddNeededLowerings(start.graph, state.options, start.passes));
+    ALIQUOT_RETURN_IF_ERROR(AddNeededLowerings(start.graph, context, start.passes));
     TypeOnlyConstants(start.graph);
-    return PassCheck(state.options, given, std::move(start), Phase::kLower, Phase::kSimplify)
+    return PassCheck(context, given, std::move(start), Phase::kLower, Phase::kSimplify)
         .Check(state.graph, report);
   });
 }
 
-absl::Status ComparePlanPasses(const Program& program, const ModelOptions& options,
+absl::Status ComparePlanPasses(const Program& program, const Context& context,
                                std::span<const Tensor* const> feeds, CheckReport& report) {
   if (HasSideEffects(*program.source)) return absl::OkStatus();
   Graph graph = *program.source;
+  std::vector<FeedForm> forms(feeds.size());
   for (size_t i = 0; i < feeds.size(); ++i) {
-    if (feeds[i] == nullptr) continue;
-    const ValueId input = graph.inputs[i].value;
-    graph.values[input].type = TensorType{feeds[i]->dtype(), feeds[i]->shape()};
-    // The plan was made for its contents.
-    if (program.graph.inputs[i].value != input) BindInput(graph, i, *feeds[i]);
+    const bool is_bound = program.graph.inputs[i].value != graph.inputs[i].value;
+    if (feeds[i] != nullptr) forms[i] = FormOf(*feeds[i], is_bound);
   }
-  return PassCheck(options, feeds, {std::move(graph)}, Phase::kFuse, Phase::kCut)
+  ALIQUOT_RETURN_IF_ERROR(ApplyForms(graph, forms));
+  return PassCheck(context, feeds, {std::move(graph)}, Phase::kFuse, Phase::kCut)
       .Check(program.graph, report);
 }
 

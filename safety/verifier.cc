@@ -73,10 +73,10 @@ class LatestWrites {
 
 class Verifier {
  public:
-  Verifier(const Program& program, int threads)
+  Verifier(const Program& program, const Context& context)
       : program_(program),
         graph_(program.graph),
-        threads_(threads),
+        context_(context),
         values_(graph_.values.size()),
         slots_(program.slot_count, kNoValue),
         next_block_(std::ssize(program.regions) + 1) {
@@ -293,7 +293,9 @@ class Verifier {
         Blame(Hazard::kWrongPlace, result, "joins its parts at other offsets than it declares");
       }
     }
-    if (instruction.kernel && instruction.scratch_bytes < declared.scratch_bytes) {
+    // A body may be planned otherwise each time, so VisitBody compares the one that will run.
+    if (instruction.kernel && instruction.bodies.empty() &&
+        instruction.scratch_bytes < declared.scratch_bytes) {
       Add(Hazard::kTooSmall, current_, kNoValue, kNoValue, "has less scratch than it asks for");
     }
     return report_.findings.size() == before && before < kMaxFindings;
@@ -309,7 +311,7 @@ class Verifier {
     std::vector<bool> was_read(instruction.inputs.size());
     if (instruction.deferred) {
       VisitDeferred();
-    } else if (const auto declared = PreparedNode::Make(graph_, *instruction.node, threads_);
+    } else if (const auto declared = PreparedNode::Make(graph_, *instruction.node, context_);
                !declared.ok()) {
       Add(Hazard::kStaleShapes, current_, kNoValue, kNoValue,
           Text("does not accept its inputs: ", declared.status().message()));
@@ -337,7 +339,7 @@ class Verifier {
     if (current_->kernel && body.arena_bytes > current_->scratch_bytes) {
       Add(Hazard::kTooSmall, current_, kNoValue, kNoValue, "has less scratch than its body needs");
     }
-    Verifier inner(body, threads_);
+    Verifier inner(body, context_);
     for (size_t i = 0; i < body.input_slots.size(); ++i) {
       const ValueId input = body.graph.inputs[i].value;
       if (body.input_slots[i] >= 0)
@@ -483,7 +485,7 @@ class Verifier {
 
   const Program& program_;
   const Graph& graph_;
-  const int threads_;
+  const Context& context_;
   std::vector<Known> values_;
   std::vector<ValueId> slots_;
   int64_t next_block_;
@@ -499,8 +501,8 @@ class Verifier {
 }  // namespace
 
 CheckReport VerifyProgram(const Program& program, std::span<const Tensor* const> feeds,
-                          int threads) {
-  return Verifier(program, threads).Run(feeds);
+                          const Context& context) {
+  return Verifier(program, context).Run(feeds);
 }
 
 }  // namespace aliquot::internal

@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "allocator/guard/poison.h"
+#include "runtime/execute/draws.h"
 #include "runtime/execute/step.h"
 #include "safety/checkers.h"
 
@@ -191,8 +192,8 @@ class Watcher final : public EventSink {
   std::vector<Bytes> in_place_;
 };
 
-absl::Status RunStep(const Program& program, const ModelOptions& options,
-                     std::span<const Tensor* const> feeds, Watcher& watcher, WatchedRun& run) {
+absl::Status RunWatched(const Program& program, const Context& context,
+                        std::span<const Tensor* const> feeds, Watcher& watcher, WatchedRun& run) {
   std::vector<Tensor> copies(feeds.size());
   std::vector<const Tensor*> fed(feeds.size());
   for (size_t i = 0; i < feeds.size(); ++i) {
@@ -208,7 +209,7 @@ absl::Status RunStep(const Program& program, const ModelOptions& options,
                              Storage::Allocate(program.arena_bytes, watcher.memory()));
   }
   ALIQUOT_ASSIGN_OR_RETURN(const StepResult result,
-                           Step::Run(program, options, fed, {.events = &watcher}, resources));
+                           Step::Run(program, context, fed, {.events = &watcher}, resources));
   for (const Tensor& output : result.outputs) {
     run.output_digests.push_back(Digest(output.shape(), BytesOf(output)));
   }
@@ -217,12 +218,16 @@ absl::Status RunStep(const Program& program, const ModelOptions& options,
 
 }  // namespace
 
-WatchedRun Watch(const Program& program, ModelOptions options, std::span<const Tensor* const> feeds,
+WatchedRun Watch(const Program& program, Context context, std::span<const Tensor* const> feeds,
                  const WatchOptions& watch) {
   WatchedRun run;
+  ModelOptions options = *context.options;
+  Draws draws(0);
+  context.options = &options;
+  context.draws = &draws;
   Watcher watcher(program, *options.allocator, watch, run);
   options.allocator = &watcher.memory();
-  run.status = RunStep(program, options, feeds, watcher, run);
+  run.status = RunWatched(program, context, feeds, watcher, run);
   if (!run.status.ok()) watcher.ForgetLastOutputs();
   watcher.memory().CompareAll();
   return run;

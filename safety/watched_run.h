@@ -8,6 +8,7 @@
 
 #include "aliquot/safety/check.h"
 #include "runtime/compile/program.h"
+#include "runtime/graph/context.h"
 #include "safety/shadow_memory.h"
 
 namespace aliquot::internal {
@@ -36,8 +37,9 @@ struct WatchedRun {
   std::vector<Finding> stray_writes;  // If compared after each node.
 };
 
-// Stray writes are undone, so that they spoil neither later nodes nor the model's constants.
-WatchedRun Watch(const Program& program, ModelOptions options, std::span<const Tensor* const> feeds,
+// Stray writes are undone, so that they spoil neither later nodes nor the model's constants. Each
+// run draws the same random numbers.
+WatchedRun Watch(const Program& program, Context context, std::span<const Tensor* const> feeds,
                  const WatchOptions& watch);
 
 // The first node after `writer` that reads `value`, or else the caller; empty if nobody does.

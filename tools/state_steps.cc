@@ -4,7 +4,8 @@
 
 #include "aliquot/allocator/status.h"
 #include "runtime/graph/graph_index.h"
-#include "runtime/state/contents.h"
+#include "runtime/model/state_contents.h"
+#include "runtime/state/carried_state.h"
 #include "safety/checkers.h"
 
 namespace aliquot::tools {
@@ -41,9 +42,11 @@ std::string HowCarried(const Carry& carry, const Graph& graph, const internal::G
   if (carry.kind == Carry::kReplaced) {
     return "replaced whole, since its output is no Concat or scatter of it";
   }
-  for (const int reader : index.readers(graph.inputs[carry.input].value)) {
-    const Node& node = graph.nodes[reader];
-    if (FindOp(node.op)->views == Views::kNone) continue;
+  for (const Node& node : graph.nodes) {
+    if (node.op != internal::kReadPastOp ||
+        node.attributes.Get<int64_t>(internal::kPartAttribute) != carry.input) {
+      continue;
+    }
     const Node* user = FirstUser(graph, index, node.outputs[0]);
     return Text("grown in place, but copied for a ", user != nullptr ? user->op : node.op,
                 " that is not part of any attention that is recognised");
@@ -53,49 +56,53 @@ std::string HowCarried(const Carry& carry, const Graph& graph, const internal::G
 
 std::span<const std::byte> BytesIn(const Tensor& tensor) { return {tensor.raw(), tensor.bytes()}; }
 
-// Whether `after` is the end of `before` and `added` together.
-bool IsEndOfBoth(const Tensor& after, const Tensor& before, const Tensor& added) {
-  const size_t fresh = std::min(after.bytes(), added.bytes());
-  const size_t old = after.bytes() - fresh;
-  return old <= before.bytes() &&
-         std::ranges::equal(BytesIn(after).first(old), BytesIn(before).last(old)) &&
-         std::ranges::equal(BytesIn(after).last(fresh), BytesIn(added).last(fresh));
+bool HasRandomNode(const Graph& graph) {
+  return std::ranges::any_of(graph.nodes, [](const Node& node) {
+    return FindOp(node.op)->is_random ||
+           std::ranges::any_of(node.bodies, [](const auto& body) { return HasRandomNode(*body); });
+  });
+}
+
+// The same step on a state that shares nothing, and has its rows in one block.
+absl::StatusOr<StepResult> RunOnCopy(const State& state, State& copy, const Feeds& feeds) {
+  const internal::StateContents& contents = internal::StateContents::Of(state);
+  for (size_t i = 0; i < contents.parts.size(); ++i) {
+    if (!contents.parts[i].is_set()) continue;
+    const std::string& name = contents.model.inputs[i].name;
+    ALIQUOT_ASSIGN_OR_RETURN(const Tensor value, state.Get(name));
+    ALIQUOT_RETURN_IF_ERROR(copy.Set(name, value));
+  }
+  const State keeps_it_from_being_updated_in_place = copy.Clone();
+  return copy.Run(feeds);
 }
 
 absl::StatusOr<CheckReport> CheckStateStep(State& state, const Feeds& feeds) {
-  const internal::StateContents& contents = internal::StateContents::Of(state);
-  const internal::CarryingModel& shared = contents.shared;
-  ALIQUOT_ASSIGN_OR_RETURN(internal::StatePlan copies, contents.Plan(feeds));
-  for (Tensor& input : copies.inputs) {
-    if (!input) continue;
-    ALIQUOT_ASSIGN_OR_RETURN(input, input.Clone());
-  }
-  ALIQUOT_ASSIGN_OR_RETURN(
-      CheckReport report,
-      internal::CheckProgram(*copies.planned.program, contents.model.options, copies.Operands()));
+  CheckReport report;
+  ALIQUOT_RETURN_IF_ERROR(internal::CheckStages(report, [&](const internal::StageVisitor& visit) {
+    return internal::StateContents::Of(state).Run(feeds, {}, &visit).status();
+  }));
   if (!report.findings.empty()) return report;
-  ALIQUOT_ASSIGN_OR_RETURN(const StepResult wanted,
-                           contents.model.Run(copies.planned, copies.Operands(), {}));
-  copies.planned = {};
+  State copy = state.Clone();
+  ALIQUOT_ASSIGN_OR_RETURN(const StepResult wanted, RunOnCopy(state, copy, feeds));
   ALIQUOT_ASSIGN_OR_RETURN(const StepResult got, state.Run(feeds));
 
-  const auto compare = [&](bool same, const std::string& name, const char* reader) {
+  const auto compare = [&](const Tensor& a, const Tensor& b, const std::string& name,
+                           const char* reader) {
     ++report.tensors_compared;
-    if (same) return;
+    if (std::ranges::equal(BytesIn(a), BytesIn(b))) return;
     report.findings.push_back({.hazard = Hazard::kResultDiffers,
                                .victim = name,
                                .reader = reader,
                                .cause = "gives another result in a state than on copies of it"});
   };
+  if (HasRandomNode(internal::StateContents::Of(state).shared.graph)) return report;
   for (size_t i = 0; i < got.outputs.size(); ++i) {
-    compare(std::ranges::equal(BytesIn(got.outputs[i]), BytesIn(wanted.outputs[shared.outputs[i]])),
-            shared.output_names[i], "the caller");
+    compare(got.outputs[i], wanted.outputs[i], state.output_names()[i], "the caller");
   }
-  for (const Carry& carry : shared.carries) {
-    const std::string& name = contents.model.inputs[carry.input].name;
-    compare(IsEndOfBoth(contents.parts[carry.input].tensor(), copies.inputs[carry.input],
-                        wanted.outputs[carry.output]),
-            name, "the next step");
+  for (const auto& [output, input] : state.pairs()) {
+    ALIQUOT_ASSIGN_OR_RETURN(const Tensor held, state.Get(input));
+    ALIQUOT_ASSIGN_OR_RETURN(const Tensor copied, copy.Get(input));
+    compare(held, copied, input, "the next step");
   }
   return report;
 }
@@ -114,10 +121,9 @@ absl::Status StartState(Session& session) {
     const auto feed = session.feeds.extract(input.name);
     if (feed.empty()) continue;
     const bool random = std::erase(session.random_inputs, input.name) > 0;
-    const int axis = internal::PositionAxis(carry, input);
     // One random row is only what a free size comes to if nobody names it.
     const bool is_default =
-        axis < 0 || internal::Reordered(feed.mapped().shape(), carry.order)[axis] == 1;
+        carry.kind != Carry::kGrows || feed.mapped().shape()[carry.order[0]] == 1;
     if (random && is_default && carry.kind != Carry::kKept) continue;
     ALIQUOT_RETURN_IF_ERROR(state.Set(input.name, feed.mapped()));
     if (random) session.random_inputs.push_back(input.name);
@@ -140,6 +146,7 @@ absl::Status AdvanceFeeds(const State& state, Session& session) {
   if (tokens == nullptr) tokens = find("inputs_embeds", false);
   if (tokens == nullptr || tokens->shape().rank() < 2) return absl::OkStatus();
   const int64_t first = state.length();
+  if (first == State::kUnknownLength) return absl::OkStatus();
   const auto is_integer = [](const Tensor* feed) {
     return feed != nullptr && (feed->dtype() == DType::kInt64 || feed->dtype() == DType::kInt32);
   };
@@ -159,18 +166,16 @@ absl::Status AdvanceFeeds(const State& state, Session& session) {
 
 absl::Status VisitNextPrograms(Session& session,
                                absl::FunctionRef<void(const internal::Program&)> visit) {
-  if (!session.state) {
-    return internal::ModelState::Of(session.model)
-        .VisitPrograms(session.feeds, [&](const internal::Program& program, auto /*feeds*/) {
-          visit(program);
-          return absl::OkStatus();
-        });
-  }
+  const auto show = [&](const internal::Program& program, auto /*feeds*/,
+                        const internal::Context&) {
+    visit(program);
+    return absl::OkStatus();
+  };
+  const internal::StageVisitor visitor = show;
+  if (!session.state)
+    return internal::ModelState::Of(session.model).Run(session.feeds, {}, &visitor).status();
   ALIQUOT_RETURN_IF_ERROR(AdvanceFeeds(*session.state, session));
-  ALIQUOT_ASSIGN_OR_RETURN(const internal::StatePlan plan,
-                           internal::StateContents::Of(*session.state).Plan(session.feeds));
-  visit(*plan.planned.program);
-  return absl::OkStatus();
+  return internal::StateContents::Of(*session.state).Run(session.feeds, {}, &visitor).status();
 }
 
 std::vector<std::string> DescribeState(const Session& session, const internal::Program& program) {

@@ -56,6 +56,19 @@ Object TruncateState(Keywords& given) {
   return None();
 }
 
+Object ReorderState(Keywords& given) {
+  RaiseIfFailed(StateIn(given).Reorder(ToVector(given["indices"], ToInt)));
+  return None();
+}
+
+// Puts a new state in the place of one that a fork has left half changed, which is never freed.
+Object AbandonState(Keywords& given) {
+  State& state = StateIn(given);
+  const Model& model = FromCapsule<Model>(given["model"], kModelCapsule);
+  new (&state) State(ValueOrRaise(State::Create(model, state.pairs())));
+  return None();
+}
+
 Object ResetState(Keywords& given) {
   StateIn(given).Reset();
   return None();
@@ -71,7 +84,8 @@ void AddStateFunctions(PyObject* module) {
       Entry<LengthOfState>("state_length"),   Entry<BytesOfState>("state_bytes"),
       Entry<GetFromState>("state_get"),       Entry<SetInState>("state_set"),
       Entry<TruncateState>("state_truncate"), Entry<ResetState>("state_reset"),
-      Entry<CloneState>("state_clone"),       {}};
+      Entry<CloneState>("state_clone"),       Entry<ReorderState>("state_reorder"),
+      Entry<AbandonState>("state_abandon"),   {}};
   if (PyModule_AddFunctions(module, table) != 0) throw Raised();
 }
 

@@ -74,18 +74,92 @@ void Multiply(const Product& product) {
   }
 }
 
-void Dot(const RowDots& dots) {
-  const RowDots p = dots;
-  for (int64_t i = 0; i < p.count; ++i) {
-    const float* const row = p.rows + i * p.row_stride;
-    V sums = hn::Zero(D());
-    int64_t j = 0;
-    for (; j + kWidth <= p.width; j += kWidth) {
-      sums = hn::MulAdd(hn::LoadU(D(), p.x + j), hn::LoadU(D(), row + j), sums);
+constexpr int64_t kLineFloats = 16;
+
+// Each sum is a chain of its own, and each vector that is loaded serves several.
+template <int kRows, int kLanes>
+HWY_INLINE void ScoreBlockOfRows(const FewRows& p, const float* queries, int64_t row,
+                                 int64_t lane) {
+  const float* const rows = p.rows + row * p.stride;
+  const float* const x = queries + lane * p.width;
+  V sums[kRows][kLanes];
+#pragma GCC unroll 16
+  for (int i = 0; i < kRows * kLanes; ++i) sums[i / kLanes][i % kLanes] = hn::Zero(D());
+  int64_t j = 0;
+  for (; j + kWidth <= p.width; j += kWidth) {
+#pragma GCC unroll 4
+    for (int r = 0; r < kRows; ++r) {
+      if (j % kLineFloats == 0) __builtin_prefetch(p.next + (row + r) * p.stride + j, 0, 2);
+      const V key = hn::LoadU(D(), rows + r * p.stride + j);
+#pragma GCC unroll 4
+      for (int i = 0; i < kLanes; ++i) {
+        sums[r][i] = hn::MulAdd(hn::LoadU(D(), x + i * p.width + j), key, sums[r][i]);
+      }
     }
-    float sum = hn::GetLane(hn::SumOfLanes(D(), sums));
-    for (; j < p.width; ++j) sum += p.x[j] * row[j];
-    p.y[i * p.y_stride] = sum;
+  }
+#pragma GCC unroll 16
+  for (int at = 0; at < kRows * kLanes; ++at) {
+    const int r = at / kLanes, i = at % kLanes;
+    float sum = hn::GetLane(hn::SumOfLanes(D(), sums[r][i]));
+    for (int64_t k = j; k < p.width; ++k) sum += x[i * p.width + k] * rows[r * p.stride + k];
+    p.scores[(row + r) * p.score_stride + lane + i] = sum;
+  }
+}
+
+// Does the lanes from `lane` on that fill whole blocks, and returns the first that is left.
+template <int kLanes>
+HWY_INLINE int64_t ScoreLanes(const FewRows& p, const float* queries, int64_t lane) {
+  for (; lane + kLanes <= p.lanes; lane += kLanes) {
+    int64_t row = 0;
+    for (; row + 4 <= p.count; row += 4) ScoreBlockOfRows<4, kLanes>(p, queries, row, lane);
+    for (; row < p.count; ++row) ScoreBlockOfRows<1, kLanes>(p, queries, row, lane);
+  }
+  return lane;
+}
+
+void ScoreRows(const FewRows& keys, const float* queries) {
+  const FewRows p = keys;
+  ScoreLanes<1>(p, queries, ScoreLanes<2>(p, queries, ScoreLanes<3>(p, queries, 0)));
+}
+
+// Does the columns from `column` on that fill whole blocks, and returns the first that is left.
+template <int kVectors>
+HWY_INLINE int64_t AddColumns(const FewRows& p, const float* weights, float* result,
+                              int64_t column) {
+  for (; column + kVectors * kWidth <= p.width; column += kVectors * kWidth) {
+    const V keep = hn::Set(D(), weights[p.count * p.score_stride]);
+    V sums[kVectors];
+#pragma GCC unroll 8
+    for (int j = 0; j < kVectors; ++j)
+      sums[j] = hn::Mul(hn::LoadU(D(), result + column + j * kWidth), keep);
+    for (int64_t row = 0; row < p.count; ++row) {
+      const V weight = hn::Set(D(), weights[row * p.score_stride]);
+#pragma GCC unroll 8
+      for (int j = 0; j < kVectors; ++j) {
+        const int64_t at = row * p.stride + column + j * kWidth;
+        if (j * kWidth % kLineFloats == 0) __builtin_prefetch(p.next + at, 0, 2);
+        sums[j] = hn::MulAdd(weight, hn::LoadU(D(), p.rows + at), sums[j]);
+      }
+    }
+#pragma GCC unroll 8
+    for (int j = 0; j < kVectors; ++j) hn::StoreU(sums[j], D(), result + column + j * kWidth);
+  }
+  return column;
+}
+
+void AddRows(const FewRows& values, float* results) {
+  const FewRows p = values;
+  for (int64_t lane = 0; lane < p.lanes; ++lane) {
+    const float* const weights = p.scores + lane;
+    float* const result = results + lane * p.width;
+    int64_t column = AddColumns<4>(p, weights, result, AddColumns<8>(p, weights, result, 0));
+    for (column = AddColumns<1>(p, weights, result, column); column < p.width; ++column) {
+      float sum = result[column] * weights[p.count * p.score_stride];
+      for (int64_t row = 0; row < p.count; ++row) {
+        sum += weights[row * p.score_stride] * p.rows[row * p.stride + column];
+      }
+      result[column] = sum;
+    }
   }
 }
 
@@ -122,11 +196,17 @@ HWY_AFTER_NAMESPACE();
 namespace aliquot::ops::attention::loops {
 
 HWY_EXPORT(Multiply);
-HWY_EXPORT(Dot);
+HWY_EXPORT(ScoreRows);
+HWY_EXPORT(AddRows);
 HWY_EXPORT(MaskAndCentre);
 
 void Multiply(const Product& product) { HWY_DYNAMIC_DISPATCH(Multiply)(product); }
-void Dot(const RowDots& dots) { HWY_DYNAMIC_DISPATCH(Dot)(dots); }
+void ScoreRows(const FewRows& keys, const float* queries) {
+  HWY_DYNAMIC_DISPATCH(ScoreRows)(keys, queries);
+}
+void AddRows(const FewRows& values, float* results) {
+  HWY_DYNAMIC_DISPATCH(AddRows)(values, results);
+}
 void MaskAndCentre(const ScoreBlock& block) { HWY_DYNAMIC_DISPATCH(MaskAndCentre)(block); }
 
 }  // namespace aliquot::ops::attention::loops

@@ -18,16 +18,19 @@ struct Product {
 };
 void Multiply(const Product& product);
 
-// y[i * y_stride] = the dot product of x with row i, which starts at rows[i * row_stride].
-struct RowDots {
-  int64_t count, width;
-  const float* x;
+// A block of keys or values, and a few queries that share it.
+struct FewRows {
+  int64_t lanes, count, width;
   const float* rows;
-  int64_t row_stride;
-  float* y;
-  int64_t y_stride;
+  int64_t stride;
+  const float* next;  // As many rows at the same distances, which are fetched. They need not exist.
+  float* scores;      // That of row r and query i is scores[r * score_stride + i].
+  int64_t score_stride;
 };
-void Dot(const RowDots& dots);
+// Each score becomes the dot product of its row and its query. The queries are dense.
+void ScoreRows(const FewRows& keys, const float* queries);
+// Scales each query's result by its score in row `count`, and adds the rows times their scores.
+void AddRows(const FewRows& values, float* results);
 
 // Scores with a row for each key and a lane for each query. `lanes` is a multiple of
 // simd::kMaxLanes, and at most 64.

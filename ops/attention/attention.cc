@@ -24,7 +24,15 @@ Strided ByHeads(int input, const Shape& shape, int64_t heads, DType dtype = DTyp
 
 absl::StatusOr<Strided> ReadOperand(const PrepareContext& node, Input input) {
   if (!node.has_input(input)) return Strided();
-  const auto& [dtype, shape, layout] = node.input(input);
+  auto [dtype, shape, layout] = node.input(input);
+  const int64_t part =
+      input >= kPastKeys ? node.attribute<int64_t>(kPartOf[input - kPastKeys]) : -1;
+  if (part >= 0) {
+    if (shape.rank() != 5 || node.attribute<Ints>(kOrderOf[input]) != Ints{1, 2, 0, 3}) {
+      return Invalid("input ", int{input}, " stands for no past that it can read");
+    }
+    shape.erase(shape.begin());
+  }
   if (dtype != DType::kFloat32 && (input == kQueries || !IsHalf(dtype))) {
     return UnsupportedType(dtype);
   }
@@ -36,7 +44,7 @@ absl::StatusOr<Strided> ReadOperand(const PrepareContext& node, Input input) {
     return Invalid("the shape ", shape, " does not divide into ", heads > 0 ? Text(heads, " ") : "",
                    "heads");
   }
-  Strided operand{.input = input, .dtype = dtype};
+  Strided operand{.input = input, .dtype = dtype, .part = part};
   for (int axis = 0; axis < 4; ++axis) {
     operand.sizes[axis] = shape[order[axis]];
     operand.strides[axis] = shape.elements(static_cast<int>(order[axis]) + 1, 4);
@@ -144,14 +152,13 @@ absl::StatusOr<Kernel> PrepareAttention(PrepareContext& node) {
   if (bytes > 0) node.SetScratchBytes(node.threads() * ScratchBytes(p));
   return [p = std::move(p)](KernelContext& context) -> absl::Status {
     ALIQUOT_ASSIGN_OR_RETURN(Tensor * y, context.AllocateOutput(0));
-    Attend(p, context, y->data<float>());
-    return absl::OkStatus();
+    return Attend(p, context, y->data<float>());
   };
 }
 
 absl::StatusOr<Kernel> PrepareScores(PrepareContext& node) {
   ALIQUOT_ASSIGN_OR_RETURN(Problem p, ReadProblem(node));
-  if (p.has_halves()) return Unsupported("the scores need keys and values of float32");
+  if (p.gathers()) return Unsupported("the scores need keys and values of float32");
   const int64_t stage = node.attribute<int64_t>("stage");
   if (stage < kProducts || stage > kWeights) return Invalid("there is no output mode ", stage);
   node.SetOutput(
@@ -206,17 +213,12 @@ absl::StatusOr<Kernel> PrepareSplitHeads(PrepareContext& node) {
 
 void RegisterAttention() {
   const Ints in_order = {0, 1, 2, 3};
-  Attributes attributes = {{"heads", 0},
-                           {"kv_heads", 0},
-                           {"scale", 0.0f},  // For one over the root of the width.
-                           {"softcap", 0.0f},
-                           {"tests", Ints()},
-                           {"fill", -kInfinity},
-                           {"fill_replaces", 0},
-                           {"bias_first", 0},
-                           {"zero_if_no_key", 1},
-                           {"zero_if_undefined", 0},
-                           {kOutputOrder, in_order}};
+  Attributes attributes = {
+      {"heads", 0},      {"kv_heads", 0},         {"scale", 0.0f},  // For one over the root of the
+                                                                    // width.
+      {"softcap", 0.0f}, {"tests", Ints()},       {"fill", -kInfinity},     {"fill_replaces", 0},
+      {"bias_first", 0}, {"zero_if_no_key", 1},   {"zero_if_undefined", 0}, {kPartOf[0], -1},
+      {kPartOf[1], -1},  {kOutputOrder, in_order}};
   for (const char* order : kOrderOf) {
     if (order != nullptr) attributes.Set(order, in_order);
   }

@@ -39,6 +39,8 @@ enum Test : uint8_t { kTrue, kFalse, kLess, kLessOrEqual, kEqual };
 // The attribute with the permutation that brings each operand into the order above.
 inline constexpr std::array<const char*, kConditions> kOrderOf = {
     "query_order", "key_order", "value_order", nullptr, "past_key_order", "past_value_order"};
+// For the past keys and values: the part of the state for which the input only stands, or -1.
+inline constexpr std::array<const char*, 2> kPartOf = {"past_key_part", "past_value_part"};
 inline constexpr char kOutputOrder[] = "output_order";  // The one that is applied to the result.
 
 // On a node that is still to be lowered: its past and present have this type, and the rest float32.

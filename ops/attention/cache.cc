@@ -1,11 +1,11 @@
 // Ops that write new rows into a cache: TensorScatter, and the two caches of GroupQueryAttention.
 // _ExtendCache grows to the length that its last input gives, and _SlideCache drops its oldest
-// rows.
+// rows. Also the op that joins a state's past, for readers other than attention.
 #include <cstring>
 
 #include "ops/prepare/support.h"
 #include "ops/tensor/arguments.h"
-#include "runtime/state/undo_log.h"
+#include "runtime/state/carried_state.h"
 
 namespace aliquot::ops::attention {
 namespace {
@@ -29,7 +29,7 @@ struct CacheWrite {
     const bool in_place = y->raw() == context.input(0).raw();
     const auto rows_to_write = [&](int64_t line, int64_t first, int64_t rows) {
       std::byte* const to = y->raw() + (line * length + first) * row_bytes;
-      internal::UndoLog::BeforeWriting(to, rows * row_bytes);
+      internal::CarriedState::BeforeWriting(context, to, rows * row_bytes);
       return to;
     };
     for (int64_t line = 0; line < batch * lines; ++line) {
@@ -137,16 +137,39 @@ absl::StatusOr<Kernel> PrepareSlideCache(PrepareContext& node) {
   };
 }
 
+absl::StatusOr<Kernel> PrepareReadPast(PrepareContext& node) {
+  const auto& [dtype, shape, layout] = node.input(0);
+  if (shape.empty()) return Invalid("its input stands for no past");
+  node.SetOutput(0, dtype, Shape(shape.begin() + 1, shape.end()));
+  return [part = node.attribute<int64_t>(internal::kPartAttribute)](
+             KernelContext& context) -> absl::Status {
+    ALIQUOT_ASSIGN_OR_RETURN(const internal::Past* past,
+                             internal::CarriedState::PastOf(context, part, context.input(0)));
+    ALIQUOT_ASSIGN_OR_RETURN(Tensor * y, context.AllocateOutput(0));
+    past->CopyTo(y->raw());
+    context.RecordCopy(y->bytes(), Reason::kNotContiguous);
+    return absl::OkStatus();
+  };
+}
+
 }  // namespace
 
 void RegisterCacheWrites() {
+  RegisterOp({.name = internal::kReadPastOp,
+              .attributes = {{internal::kPartAttribute, -1}},
+              .prepare = PrepareReadPast,
+              .reads_state = true});
   RegisterOp({.name = "TensorScatter",
               .inputs = {2, 3},
               .attributes = {{"axis", -2}, {"mode", "linear"}},
               .forwards = {{0, 0}},
-              .prepare = PrepareTensorScatter});
-  RegisterOp(
-      {.name = "_ExtendCache", .inputs = {4}, .forwards = {{0, 0}}, .prepare = PrepareExtendCache});
+              .prepare = PrepareTensorScatter,
+              .updates_in_place = true});
+  RegisterOp({.name = "_ExtendCache",
+              .inputs = {4},
+              .forwards = {{0, 0}},
+              .prepare = PrepareExtendCache,
+              .updates_in_place = true});
   RegisterOp({.name = "_SlideCache",
               .inputs = {4},
               .attributes = {{"window", 1}},

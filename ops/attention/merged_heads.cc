@@ -10,11 +10,11 @@ namespace {
 class HeadSplitter {
  public:
   // `values` has rank 4, and the node in hand multiplies by it once its first two axes are merged.
-  HeadSplitter(Rewriter& at, ValueId values) : at_(at), values_(values), sizes_(ShapeOf(values)) {}
+  HeadSplitter(Rewriter& at, ValueId values) : at_(at), values_(values), sizes_(at.dims(values)) {}
 
   void Run() {
     const ValueId weights = at_.input(0);
-    if (!IsSplitForm(ShapeOf(values_), ShapeOf(at_.input(1))) || !HasHeads(weights) ||
+    if (!IsSplitForm(at_.dims(values_), at_.dims(at_.input(1))) || !HasHeads(weights) ||
         !ComesFromProduct(weights, kMaxSteps, /*needs_softmax=*/true)) {
       return;
     }
@@ -26,31 +26,26 @@ class HeadSplitter {
  private:
   static constexpr int kMaxSteps = 12;
 
-  Shape ShapeOf(ValueId value) const {
-    const std::optional<TensorType> type = at_.type(value);
-    return type ? type->shape : Shape();
-  }
-
   const Node* MakerOf(ValueId value) const {
     const int index = at_.index().producer(value);
     return index >= 0 && at_.nodes()[index].after.empty() ? &at_.nodes()[index] : nullptr;
   }
 
-  bool IsSplitForm(const Shape& split, const Shape& merged) const {
-    return merged.rank() == 3 && merged[0] == sizes_[0] * sizes_[1] && merged.elements() > 0 &&
-           split == Shape{sizes_[0], sizes_[1], merged[1], merged[2]};
+  bool IsSplitForm(const Dims& split, const Dims& merged) const {
+    return merged.size() == 3 && merged[0] == sizes_[0] * sizes_[1] && !IsEmpty(merged) &&
+           split == Dims{sizes_[0], sizes_[1], merged[1], merged[2]};
   }
 
   bool HasHeads(ValueId value) const {
-    const Shape shape = ShapeOf(value);
-    return shape.rank() == 3 && IsSplitForm({sizes_[0], sizes_[1], shape[1], shape[2]}, shape);
+    const Dims shape = at_.dims(value);
+    return shape.size() == 3 && IsSplitForm({sizes_[0], sizes_[1], shape[1], shape[2]}, shape);
   }
 
   // What a Reshape that only merges or splits the first two axes was given; otherwise kNoValue.
   ValueId OtherForm(ValueId value) const {
     const Node* reshape = at_.Producer(value, "Reshape");
     if (reshape == nullptr) return kNoValue;
-    const Shape before = ShapeOf(reshape->inputs[0]), after = ShapeOf(value);
+    const Dims before = at_.dims(reshape->inputs[0]), after = at_.dims(value);
     return IsSplitForm(before, after) || IsSplitForm(after, before) ? reshape->inputs[0] : kNoValue;
   }
 
@@ -62,14 +57,14 @@ class HeadSplitter {
       return !needs_softmax && HasHeads(node->inputs[0]) && HasHeads(node->inputs[1]);
     }
     constexpr std::string_view kOps[] = {"Add", "Cast", "Div", "Identity", "Mul", "Where"};
-    const int64_t rank = ShapeOf(value).rank();
+    const int64_t rank = at_.rank(value);
     if (node->op == "Softmax" && (node->attributes.Get<int64_t>("axis") + 1) % rank == 0) {
       needs_softmax = false;
     } else if (std::ranges::count(kOps, node->op) == 0 && OtherForm(value) == kNoValue) {
       return false;
     }
     return std::ranges::any_of(node->inputs, [&](ValueId input) {
-      return ShapeOf(input).elements() == ShapeOf(value).elements() &&
+      return Elements(at_.dims(input)) == Elements(at_.dims(value)) &&
              ComesFromProduct(input, steps - 1, needs_softmax);
     });
   }
@@ -78,8 +73,7 @@ class HeadSplitter {
     if (const ValueId other = OtherForm(value); other != kNoValue) return SplitScores(other);
     Node node = *MakerOf(value);
     for (ValueId& input : node.inputs) {
-      const bool is_scores = node.op != "MatMul" &&
-                             ShapeOf(input).rank() == ShapeOf(value).rank() &&
+      const bool is_scores = node.op != "MatMul" && at_.rank(input) == at_.rank(value) &&
                              ComesFromProduct(input, kMaxSteps, /*needs_softmax=*/false);
       // At rank 4, an operand of rank 3 has no batch.
       input = is_scores ? SplitScores(input) : HasHeads(value) ? SplitOperand(input) : input;
@@ -103,16 +97,14 @@ class HeadSplitter {
 
   Rewriter& at_;
   const ValueId values_;
-  const Shape sizes_;
+  const Dims sizes_;
 };
 
 }  // namespace
 
 void SplitMergedHeads(Rewriter& at) {
   const Node* merge = at.node().op == "MatMul" ? at.Producer(at.input(1), "Reshape") : nullptr;
-  const std::optional<TensorType> values =
-      merge != nullptr ? at.type(merge->inputs[0]) : std::nullopt;
-  if (values && values->shape.rank() == 4) HeadSplitter(at, merge->inputs[0]).Run();
+  if (merge != nullptr && at.rank(merge->inputs[0]) == 4) HeadSplitter(at, merge->inputs[0]).Run();
 }
 
 }  // namespace aliquot::ops::attention

@@ -15,6 +15,7 @@ struct Strided {
   int input = -1;  // Negative if there is none.
   std::array<int64_t, 4> sizes{}, strides{};
   DType dtype = DType::kFloat32;  // Keys and values may also be floats of 16 bits.
+  int64_t part = -1;              // As kPartOf. If it is one, only the heads' stride holds.
 
   int64_t At(int64_t sample, int64_t head, int64_t position) const {
     return sample * strides[0] + head * strides[1] + position * strides[2];
@@ -36,10 +37,11 @@ struct Problem {
   int64_t query_count() const { return queries.sizes[2]; }
   int64_t width() const { return queries.sizes[3]; }
   int64_t value_width() const { return result.sizes[3]; }
-  bool has_halves() const {
-    return std::ranges::any_of(parts, [](const Part& part) {
-      return part.keys.dtype != DType::kFloat32 || part.values.dtype != DType::kFloat32;
-    });
+  // Whether some keys or values may have to be widened or gathered before they are read.
+  bool gathers() const {
+    const auto is_plain = [](const Strided& x) { return x.dtype == DType::kFloat32 && x.part < 0; };
+    return !std::ranges::all_of(
+        parts, [&](const Part& part) { return is_plain(part.keys) && is_plain(part.values); });
   }
 
   Strided queries, result, bias, sinks;
@@ -60,7 +62,7 @@ struct Problem {
 // The scratch of one thread, and the work on the step's threads. Neither holds more than a block of
 // scores at a time.
 size_t ScratchBytes(const Problem& problem);
-void Attend(const Problem& problem, KernelContext& context, float* result);
+absl::Status Attend(const Problem& problem, KernelContext& context, float* result);
 
 // How far kScoresOp goes, numbered as ONNX's qk_matmul_output_mode.
 enum Stage : uint8_t { kProducts, kCapped, kMasked, kWeights };

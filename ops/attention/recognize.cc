@@ -8,6 +8,7 @@
 #include "ops/prepare/support.h"
 #include "ops/quantized/codes.h"
 #include "ops/rewrite/rewriter.h"
+#include "runtime/state/carried_state.h"
 
 namespace aliquot::ops::attention {
 namespace {
@@ -17,15 +18,8 @@ const Node* MakerOf(const Rewriter& at, ValueId value) {
   return index >= 0 && at.nodes()[index].after.empty() ? &at.nodes()[index] : nullptr;
 }
 
-Shape ShapeOrScalar(const Rewriter& at, ValueId value) {
-  const std::optional<TensorType> type = at.type(value);
-  return type ? type->shape : Shape();
-}
-
 std::optional<float> LoneFloat(const Rewriter& at, ValueId value) {
-  const Tensor tensor = at.constant(value);
-  if (tensor.values<float>().size() != 1 || tensor.shape().rank() > 4) return std::nullopt;
-  return *tensor.data<float>();
+  return at.rank(value) <= 4 ? at.LoneFloat(value) : std::nullopt;
 }
 
 // The value from which this one was made by nodes that change nothing.
@@ -34,12 +28,10 @@ ValueId BeforeNoOps(const Rewriter& at, ValueId value) {
     const bool may_be_idle =
         node->op == "Identity" || node->op == "Cast" || node->op == "CastLike" ||
         node->op == "Reshape" || node->op == "Expand" || node->op == "_SplitHeads" ||
-        (node->op == "Dropout" && node->inputs.size() < 3) ||
-        (node->op == "Add" && LoneFloat(at, node->inputs[1]) == 0) ||
-        (node->op == "Slice" &&
-         (node->inputs.size() < 5 ||
-          std::ranges::equal(at.constant(node->inputs[4]).values<int64_t>(), Ints{1})));
-    if (!may_be_idle || !at.type(value) || at.type(value) != at.type(node->inputs[0])) break;
+        (node->op == "Dropout" && node->inputs.size() < 3) || node->op == "Slice";
+    if (!may_be_idle || !at.HaveSameType(value, node->inputs[0])) break;
+    if (node->op == "Slice" && node->inputs.size() > 4 && at.ints(node->inputs[4]) != Ints{1})
+      break;
     value = node->inputs[0];
   }
   return value;
@@ -52,8 +44,8 @@ const Node* Behind(const Rewriter& at, ValueId value, std::string_view op) {
 // The 16-bit floats of which this value is a Cast to float32; otherwise kNoValue.
 ValueId BeforeWidening(const Rewriter& at, ValueId value) {
   const Node* cast = Behind(at, value, "Cast");
-  const std::optional<TensorType> from = cast != nullptr ? at.type(cast->inputs[0]) : std::nullopt;
-  const bool widens = from && IsHalf(from->dtype) && at.type(value)->dtype == DType::kFloat32;
+  const std::optional<DType> from = cast != nullptr ? at.dtype(cast->inputs[0]) : std::nullopt;
+  const bool widens = from && IsHalf(*from) && at.dtype(value) == DType::kFloat32;
   return widens ? cast->inputs[0] : kNoValue;
 }
 
@@ -64,7 +56,7 @@ ValueId BeforeScaling(const Rewriter& at, ValueId value, double& scale) {
   if (node == nullptr || (node->op != "Mul" && node->op != "Div")) return value;
   const int side = node->op == "Mul" && LoneFloat(at, node->inputs[0]) ? 0 : 1;
   const std::optional<float> factor = LoneFloat(at, node->inputs[side]);
-  if (!factor || !std::isnormal(*factor) || at.type(node->inputs[1 - side]) != at.type(value)) {
+  if (!factor || !std::isnormal(*factor) || !at.HaveSameType(node->inputs[1 - side], value)) {
     return value;
   }
   scale *= node->op == "Mul" ? *factor : 1.0 / *factor;
@@ -101,37 +93,37 @@ bool StepBack(const Rewriter& at, Source& source, bool is_cache) {
   const Node* middle = node->op == "Reshape" ? MakerOf(at, node->inputs[0]) : nullptr;
   const Node* first = middle != nullptr ? MakerOf(at, middle->inputs[0]) : nullptr;
   if (first == nullptr || (first->op != "Reshape" && first->op != "Unsqueeze")) return false;
-  const Shape x = ShapeOrScalar(at, first->inputs[0]);
-  const Shape inner = ShapeOrScalar(at, first->outputs[0]);
-  const Shape y = ShapeOrScalar(at, source.value);
-  if (x.rank() != 4) return false;
+  const Dims x = at.dims(first->inputs[0]);
+  const Dims inner = at.dims(first->outputs[0]);
+  const Dims y = at.dims(source.value);
+  if (x.size() != 4 || y.size() != 4) return false;
   if (middle->op == "Transpose" && middle->attributes.Get<Ints>("perm") == Ints{0, 2, 1}) {
-    return inner == Shape{x[0] * x[1], x[2], x[3]} && y == Shape{x[0], x[1], x[3], x[2]} &&
+    return inner == Dims{x[0] * x[1], x[2], x[3]} && y == Dims{x[0], x[1], x[3], x[2]} &&
            through(first->inputs[0], {0, 1, 3, 2});
   }
   const int64_t heads = source.order[1];
   if (middle->op != "Expand" || !is_cache || x[heads] == 0) return false;
-  Shape once = x, repeated = x, merged = x;
+  Dims once = x, repeated = x, merged = x;
   once.insert(once.begin() + heads + 1, 1);
   repeated.insert(repeated.begin() + heads + 1, y[heads] / x[heads]);
   merged[heads] = y[heads];
-  return inner == once && ShapeOrScalar(at, middle->outputs[0]) == repeated && y == merged &&
+  return inner == once && at.dims(middle->outputs[0]) == repeated && y == merged &&
          through(first->inputs[0], {0, 1, 2, 3});
 }
 
 // The earliest form of an operand in which its rows are dense. `source` itself if there is none.
 Source Earliest(const Rewriter& at, Source source, bool is_cache, bool may_scale) {
   Source best = source;
-  for (bool more = ShapeOrScalar(at, source.value).rank() == 4; more;) {
+  for (bool more = at.rank(source.value) == 4; more;) {
     more = StepBack(at, source, is_cache);
     if (source.scale != 1 && !may_scale) break;
-    if (source.order[3] == 3 && at.type(source.value)) best = source;
+    if (source.order[3] == 3 && at.dtype(source.value)) best = source;
   }
   return best;
 }
 
-int64_t SizeAlong(const Rewriter& at, const Source& source, int axis) {
-  return ShapeOrScalar(at, source.value)[source.order[axis]];
+Size SizeAlong(const Rewriter& at, const Source& source, int axis) {
+  return at.dims(source.value)[source.order[axis]];
 }
 
 // The inputs and attributes of a node in the making.
@@ -163,7 +155,7 @@ void RequireMask(const Rewriter& at, ValueId mask, bool wanted, int64_t room, Dr
   mask = BeforeNoOps(at, mask);
   const Node* node = MakerOf(at, mask);
   const std::string_view op = node != nullptr ? node->op : std::string_view();
-  const auto is_int64 = [&](ValueId id) { return at.type(id)->dtype == DType::kInt64; };
+  const auto is_int64 = [&](ValueId id) { return at.dtype(id) == DType::kInt64; };
   if (op == "Expand" || op == "Not") {
     return RequireMask(at, node->inputs[0], wanted == (op == "Expand"), room, draft);
   }
@@ -202,13 +194,13 @@ bool AddAsConditions(const Rewriter& at, ValueId addend, Draft& draft) {
 
 void AbsorbMask(const Rewriter& at, Draft& draft) {
   const ValueId mask = draft.inputs[kMask];
-  const Shape shape = ShapeOrScalar(at, mask);
+  const Dims shape = at.dims(mask);
   const Source keys = draft.Get(kKeys);
   if (shape.empty() || draft.inputs[kPastKeys] != kNoValue) return;
-  const Shape key_shape = ShapeOrScalar(at, keys.value);
-  if (shape.back() != key_shape[key_shape.rank() == 3 ? 1 : keys.order[2]]) return;
+  const Dims key_shape = at.dims(keys.value);
+  if (shape.back() != key_shape[key_shape.size() == 3 ? 1 : keys.order[2]]) return;
   const int64_t room = kMaxConditions - std::ssize(draft.tests());
-  if (at.type(mask)->dtype == DType::kBool && room > 0) {
+  if (at.dtype(mask) == DType::kBool && room > 0) {
     RequireMask(at, mask, true, room, draft);
     draft.inputs[kMask] = kNoValue;
   } else {
@@ -227,9 +219,20 @@ std::optional<std::array<Source, 2>> PastAndNew(const Rewriter& at, const Source
                     Earliest(at, {concat->inputs[1], whole.order}, false, false)};
 }
 
+// Reads a state's past in its blocks, if they have their rows first and then the batch.
+void SetPast(const Rewriter& at, Input input, Source past, Draft& draft) {
+  const Node* read = at.Producer(past.value, internal::kReadPastOp);
+  if (read != nullptr && past.order == Ints{1, 2, 0, 3}) {
+    past.value = read->inputs[0];
+    draft.attributes.Set(kPartOf[input - kPastKeys],
+                         *read->attributes.Find(internal::kPartAttribute));
+  }
+  draft.Set(input, past);
+}
+
 void AbsorbOperands(const Rewriter& at, Draft& draft) {
   draft.Set(kQueries, Earliest(at, draft.Get(kQueries), false, false));
-  const auto has_heads = [&](Input i) { return ShapeOrScalar(at, draft.inputs[i]).rank() == 4; };
+  const auto has_heads = [&](Input i) { return at.rank(draft.inputs[i]) == 4; };
   if (draft.inputs[kPastKeys] != kNoValue || !has_heads(kKeys) || !has_heads(kValues)) return;
   Source keys = Earliest(at, draft.Get(kKeys), true, false);
   Source values = Earliest(at, draft.Get(kValues), true, false);
@@ -238,8 +241,8 @@ void AbsorbOperands(const Rewriter& at, Draft& draft) {
   const auto value_parts = PastAndNew(at, values);
   if (key_parts && value_parts &&
       SizeAlong(at, (*key_parts)[0], 2) == SizeAlong(at, (*value_parts)[0], 2)) {
-    draft.Set(kPastKeys, (*key_parts)[0]);
-    draft.Set(kPastValues, (*value_parts)[0]);
+    SetPast(at, kPastKeys, (*key_parts)[0], draft);
+    SetPast(at, kPastValues, (*value_parts)[0], draft);
     keys = (*key_parts)[1];
     values = (*value_parts)[1];
   }
@@ -252,7 +255,7 @@ const Node* SoftmaxBehind(const Rewriter& at, ValueId weights, Draft& draft) {
   // A model of 16 bits rounds the weights, which the op has no need to.
   if (const ValueId half = BeforeWidening(at, weights); half != kNoValue) {
     const Node* rounding = Behind(at, half, "Cast");
-    if (rounding != nullptr && at.type(rounding->inputs[0]) == at.type(weights)) {
+    if (rounding != nullptr && at.HaveSameType(rounding->inputs[0], weights)) {
       weights = rounding->inputs[0];
     }
   }
@@ -273,7 +276,6 @@ const Node* SoftmaxBehind(const Rewriter& at, ValueId weights, Draft& draft) {
 
 // Takes masks, a cap and factors off the scores, and returns the product that is left, if any.
 const Node* ProductBehind(const Rewriter& at, ValueId scores, Draft& draft, double& scale) {
-  const std::optional<TensorType> type = at.type(scores);
   scores = BeforeNoOps(at, scores);
   const Node* node = MakerOf(at, scores);
   if (node == nullptr) return nullptr;
@@ -282,7 +284,7 @@ const Node* ProductBehind(const Rewriter& at, ValueId scores, Draft& draft, doub
     if (!adds && node->op != "Where") break;
     const ValueId inner = node->inputs[adds ? side : 1 + side];
     const ValueId other = node->inputs[adds ? 1 - side : 2 - side];
-    if (at.type(inner) != type) continue;
+    if (!at.HaveSameType(inner, scores)) continue;
     Draft trial = draft;
     const std::optional<float> fill = LoneFloat(at, other);
     if (!adds && (!fill || !trial.tests().empty())) continue;
@@ -321,8 +323,8 @@ const Node* ProductBehind(const Rewriter& at, ValueId scores, Draft& draft, doub
 // The node in hand is the product of the weights and the values.
 std::optional<Draft> MatchWrittenOut(const Rewriter& at) {
   Draft draft{.inputs = std::vector(kConditions, kNoValue)};
-  const std::optional<TensorType> weights = at.type(at.input(0));
-  if (!weights || weights->dtype != DType::kFloat32 || weights->shape.rank() != 4) return {};
+  const Dims weights = at.dims(at.input(0));
+  if (weights.size() != 4 || at.dtype(at.input(0)) != DType::kFloat32) return {};
   const Node* softmax = SoftmaxBehind(at, at.input(0), draft);
   double scale = 1;
   const Node* product =
@@ -332,15 +334,15 @@ std::optional<Draft> MatchWrittenOut(const Rewriter& at) {
   const Source keys = Earliest(at, {product->inputs[1], {0, 1, 3, 2}}, true, true);
   const Source values = Earliest(at, {at.input(1)}, true, false);
   for (const Source* each : {&queries, &keys, &values}) {
-    if (ShapeOrScalar(at, each->value).rank() != 4 || each->order[3] != 3 ||
-        SizeAlong(at, *each, 0) != weights->shape[0] || SizeAlong(at, *each, 3) == 0) {
+    if (at.rank(each->value) != 4 || each->order[3] != 3 || SizeAlong(at, *each, 0) != weights[0] ||
+        SizeAlong(at, *each, 3) == 0) {
       return {};
     }
   }
   const auto factor = static_cast<float>(scale * queries.scale * keys.scale);
-  const int64_t heads = weights->shape[1];
+  const Size heads = weights[1];
   if (heads == 0 || SizeAlong(at, queries, 1) != heads || !std::isnormal(factor) ||
-      SizeAlong(at, keys, 1) != SizeAlong(at, values, 1) || SizeAlong(at, keys, 1) > heads) {
+      SizeAlong(at, keys, 1) != SizeAlong(at, values, 1) || heads < SizeAlong(at, keys, 1)) {
     return {};
   }
   draft.Set(kQueries, queries);
@@ -354,7 +356,7 @@ std::optional<Draft> MatchWrittenOut(const Rewriter& at) {
 
 void FuseAttention(Rewriter& at) {
   const Node& node = at.node();
-  if (node.outputs[0] == kNoValue || !at.type(node.outputs[0])) return;
+  if (node.outputs[0] == kNoValue || !at.dtype(node.outputs[0])) return;
   if (node.op == "Transpose") {
     const Node* fused = at.SoleProducer(at.input(0), kOp);
     Ints order = node.attributes.Get<Ints>("perm");

@@ -8,20 +8,19 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
-#include <tuple>
 
 #include "kernels/attention/loops.h"
 #include "ops/attention/problem.h"
 #include "ops/prepare/support.h"
 #include "ops/quantized/codes.h"
+#include "runtime/state/carried_state.h"
 
 namespace aliquot::ops::attention {
 namespace {
 
 constexpr int64_t kTileLanes = 64;
 constexpr int64_t kFewQueries = 6;
-constexpr int64_t kKeysForFew = 16;
-constexpr int64_t kCacheLineBytes = 64;
+constexpr int64_t kKeysForFew = internal::Past::kRowsTogether;
 constexpr int64_t kKeysForMany = 64;
 // A key whose score is lower by this much has a weight of exactly zero.
 constexpr float kDecisive = 1e30f;
@@ -58,25 +57,28 @@ struct TileScratch {
     };
     queries = take(p.width() * lanes);
     results = take(p.value_width() * lanes);
-    factors = take(p.value_width());
     scores = take((keys + 1) * lanes);
     bias = take(p.bias.input >= 0 ? keys * lanes : 0);
     top = take(lanes);
     total = take(lanes);
-    widened = take(p.has_halves() ? keys * std::max(p.width(), p.value_width()) : 0);
+    widened = take(p.gathers() ? keys * std::max(p.width(), p.value_width()) : 0);
     allowed = take(p.conditions.empty() ? 0 : 2 * p.key_count);
   }
 
   int64_t end = 0;
-  int64_t queries, results, factors, scores, bias, top, total, widened, allowed;
+  int64_t queries, results, scores, bias, top, total, widened, allowed;
 };
+
+using Pasts = std::array<const internal::Past*, 2>;  // Of the keys and the values, if in a state.
 
 // One thread's share of a node.
 class TileWorker {
  public:
-  TileWorker(const Problem& problem, const KernelContext& context, std::byte* scratch)
+  TileWorker(const Problem& problem, const KernelContext& context, const Pasts& pasts,
+             std::byte* scratch)
       : p_(problem),
         context_(context),
+        pasts_(pasts),
         few_(HasFewQueries(problem)),
         scratch_(reinterpret_cast<float*>(scratch)),
         at_(problem),
@@ -194,9 +196,20 @@ class TileWorker {
     return skipped;
   }
 
-  narrow::Codes Stored(const Strided& operand, int64_t lane, int64_t first) const {
-    return CodesOf(context_.input(operand.input)) +
-           operand.At(tile_.sample, tile_.head(lane) / p_.group, first);
+  // Rows that lie at equal distances.
+  struct Stored {
+    narrow::Codes first;
+    int64_t count, stride;
+  };
+
+  Stored StoredFrom(const Strided& operand, int64_t lane, int64_t first) const {
+    const int64_t head = tile_.head(lane) / p_.group;
+    if (operand.part < 0) {
+      return {CodesOf(context_.input(operand.input)) + operand.At(tile_.sample, head, first),
+              operand.sizes[2] - first, operand.strides[2]};
+    }
+    const auto [data, count, stride] = pasts_[operand.input - kPastKeys]->At(first, tile_.sample);
+    return {narrow::Codes{operand.dtype, data} + head * operand.strides[1], count, stride};
   }
 
   struct Floats {
@@ -204,42 +217,42 @@ class TileWorker {
     int64_t stride;
   };
 
-  // A lane's keys or values, valid until the next call. Those of 16 bits are widened into scratch,
-  // once for all the lanes in a row that share them.
+  // A lane's keys or values, valid until the next call. Those of 16 bits, and those that lie in
+  // several blocks of a past, come through scratch.
   Floats Rows(const Strided& operand, int64_t lane, int64_t first, int64_t count) {
-    const narrow::Codes stored = Stored(operand, lane, first);
-    if (operand.dtype == DType::kFloat32) {
-      return {reinterpret_cast<const float*>(stored.data), operand.strides[2]};
+    Stored stored = StoredFrom(operand, lane, first);
+    if (operand.dtype == DType::kFloat32 && stored.count >= count) {
+      return {reinterpret_cast<const float*>(stored.first.data), stored.stride};
     }
     float* const rows = scratch_ + at_.widened;
     const int64_t width = operand.sizes[3];
-    if (const std::tuple wanted(&operand, stored.data, count);
-        std::exchange(widened_, wanted) != wanted) {
-      for (int64_t row = 0; row < count; ++row) {
-        narrow::Widen(stored + row * operand.strides[2], 0, 1, rows + row * width, width);
-      }
+    for (int64_t row = 0, own = 0; row < count; ++row, ++own) {
+      if (own == stored.count) stored = StoredFrom(operand, lane, first + row), own = 0;
+      narrow::Widen(stored.first + own * stored.stride, 0, 1, rows + row * width, width);
     }
     return {rows, width};
   }
 
-  // Brings one lane's share of a block of the tile's rows into the cache. Together the lanes go in
-  // the order of the addresses, which the hardware can run ahead of.
-  void Fetch(const Strided& operand, int64_t lane, int64_t first) const {
-    const int64_t heads = tile_.head(tile_.size() - 1) / p_.group - tile_.first_head / p_.group + 1;
-    const bool by_position = operand.strides[2] > operand.strides[1];
-    const int64_t run = by_position ? heads : kKeysForFew;
-    const int64_t inner = operand.strides[by_position ? 1 : 2];
-    const int64_t outer = operand.strides[by_position ? 2 : 1];
-    const int64_t begin = heads * kKeysForFew * lane / tile_.size();
-    const int64_t end = heads * kKeysForFew * (lane + 1) / tile_.size();
-    const narrow::Codes block = Stored(operand, 0, first);
-    const auto row_bytes = static_cast<int64_t>(operand.sizes[3] * SizeOf(operand.dtype));
-    for (int64_t row = begin, i = begin / run, j = begin % run; row < end; ++row) {
-      const std::byte* const start = (block + (i * outer + j * inner)).data;
-      for (int64_t at = 0; at < row_bytes; at += kCacheLineBytes) {
-        __builtin_prefetch(start + at, 0, 2);
-      }
-      if (++j == run) j = 0, ++i;
+  // Calls `visit(lane, lanes, rows, next)` for each run of lanes that share their keys or values.
+  // `next` is where their following block starts, if `more` says that a whole one does.
+  template <typename Visit>
+  void ForEachGroup(const Strided& operand, int64_t first, int64_t count, bool more, Visit visit) {
+    for (int64_t lane = 0, lanes = 0; lane < tile_.size(); lane += lanes) {
+      lanes =
+          std::min((p_.group - tile_.head(lane) % p_.group) * tile_.queries, tile_.size() - lane);
+      const bool fetches = more && operand.dtype == DType::kFloat32;
+      const std::byte* const next =
+          fetches ? StoredFrom(operand, lane, first + kKeysForFew).first.data : nullptr;
+      const auto [rows, stride] = Rows(operand, lane, first, count);
+      visit(lane,
+            loops::FewRows{.lanes = lanes,
+                           .count = count,
+                           .width = operand.sizes[3],
+                           .rows = rows,
+                           .stride = stride,
+                           .next = next != nullptr ? reinterpret_cast<const float*>(next) : rows,
+                           .scores = scratch_ + at_.scores + lane,
+                           .score_stride = lanes_});
     }
   }
 
@@ -253,12 +266,9 @@ class TileWorker {
           {count, p_.width(), lanes_, rows, stride, 1, queries, lanes_, scores, lanes_});
     }
     std::fill_n(scores, count * lanes_, 0.0f);
-    for (int64_t lane = 0; lane < tile_.size(); ++lane) {
-      if (more) Fetch(keys, lane, first + kKeysForFew);
-      const auto [rows, stride] = Rows(keys, lane, first, count);
-      loops::Dot(
-          {count, p_.width(), queries + lane * p_.width(), rows, stride, scores + lane, lanes_});
-    }
+    ForEachGroup(keys, first, count, more, [&](int64_t lane, const loops::FewRows& rows) {
+      loops::ScoreRows(rows, queries + lane * p_.width());
+    });
   }
 
   const float* LoadBias(int64_t first, int64_t count) {
@@ -304,15 +314,9 @@ class TileWorker {
       return loops::Multiply(
           {width, count, lanes_, rows, 1, stride, weights, lanes_, results, lanes_, factors});
     }
-    float* const ones = scratch_ + at_.factors;
-    std::fill_n(ones, width, 1.0f);
-    for (int64_t lane = 0; lane < tile_.size(); ++lane) {
-      if (more) Fetch(values, lane, first + kKeysForFew);
-      if (factors[lane] != 1) Scale(results + lane * width, width, factors[lane]);
-      const auto [rows, stride] = Rows(values, lane, first, count);
-      loops::Multiply({1, count, width, weights + lane, 0, lanes_, rows, stride,
-                       results + lane * width, 0, ones});
-    }
+    ForEachGroup(values, first, count, more, [&](int64_t lane, const loops::FewRows& rows) {
+      loops::AddRows(rows, results + lane * width);
+    });
   }
 
   void StoreResults(float* result) {
@@ -350,12 +354,12 @@ class TileWorker {
 
   const Problem& p_;
   const KernelContext& context_;
+  const Pasts& pasts_;
   const bool few_;
   float* const scratch_;
   const TileScratch at_;
   uint64_t* const allowed_;  // For each key, a bit for each lane. Null without conditions.
   Tile tile_{};
-  std::tuple<const Strided*, const std::byte*, int64_t> widened_;  // What Rows left in scratch.
   int64_t lanes_ = 0;  // The tile's size, in whole vectors.
 };
 
@@ -363,7 +367,14 @@ class TileWorker {
 
 size_t ScratchBytes(const Problem& problem) { return TileScratch(problem).end * sizeof(float); }
 
-void Attend(const Problem& p, KernelContext& context, float* result) {
+absl::Status Attend(const Problem& p, KernelContext& context, float* result) {
+  Pasts pasts{};
+  for (const Strided* past : {&p.parts[0].keys, &p.parts[0].values}) {
+    if (past->part < 0) continue;
+    ALIQUOT_ASSIGN_OR_RETURN(
+        pasts[past->input - kPastKeys],
+        internal::CarriedState::PastOf(context, past->part, context.input(past->input)));
+  }
   const int64_t threads = context.threads();
   const int64_t queries = std::min(p.query_count(), kTileLanes);
   const int64_t heads = HasFewQueries(p) ? std::min(kTileLanes / queries,
@@ -377,7 +388,7 @@ void Attend(const Problem& p, KernelContext& context, float* result) {
   std::atomic<int64_t> next = 0;
   const int64_t cost = p.batch() * p.heads() * queries * p.width() * p.key_count / workers;
   ParallelFor(workers, cost, [&](int64_t slot, int64_t /*end*/) {
-    TileWorker worker(p, context, context.scratch().data() + slot * ScratchBytes(p));
+    TileWorker worker(p, context, pasts, context.scratch().data() + slot * ScratchBytes(p));
     for (int64_t index = next++; index < tiles; index = next++) {
       const int64_t head = index % head_tiles * heads;
       const int64_t query = index / head_tiles % query_tiles * queries;
@@ -386,6 +397,7 @@ void Attend(const Problem& p, KernelContext& context, float* result) {
                  result);
     }
   });
+  return absl::OkStatus();
 }
 
 void WriteScores(const Problem& p, Stage stage, KernelContext& context, float* scores) {
@@ -402,8 +414,8 @@ void WriteScores(const Problem& p, Stage stage, KernelContext& context, float* s
     for (const auto& [keys, values] : p.parts) {
       if (keys.sizes[2] == 0) continue;
       const float* rows = data(keys) + keys.At(one.sample, one.first_head / p.group, 0);
-      loops::Dot({keys.sizes[2], p.width(), data(p.queries) + one.At(p.queries, 0), rows,
-                  keys.strides[2], next, 1});
+      loops::ScoreRows({1, keys.sizes[2], p.width(), rows, keys.strides[2], rows, next, 1},
+                       data(p.queries) + one.At(p.queries, 0));
       next += keys.sizes[2];
     }
     for (int64_t key = 0; key < length; ++key) {

@@ -47,19 +47,19 @@ Kernel RunBranches(PrepareContext& node, Branches branches,
 absl::StatusOr<Kernel> PrepareIf(PrepareContext& node) {
   ALIQUOT_RETURN_IF_ERROR(CheckOneElement(node.input(0), DType::kBool, "the condition"));
   const auto& bodies = PreparedNode::NodeOf(node).bodies;
-  const std::vector<BodyInput> inputs = BodyInputs(node, 1);
+  const std::vector<FeedForm> inputs = BodyInputs(node, 1);
   if (PreparedNode::KnownValue(node, 0) == nullptr) {
-    const auto yes = internal::SpecializeBody(bodies[0], inputs);
-    const auto no = internal::SpecializeBody(bodies[1], inputs);
+    const auto yes = PlanBody(node, {bodies[0], inputs});
+    const auto no = PlanBody(node, {bodies[1], inputs});
     const auto types = yes.ok() && no.ok() ? OutputTypes(**yes) : std::nullopt;
     if (types && types == OutputTypes(**no)) return RunBranches(node, {*yes, *no}, types);
   }
   // Only the branch that is taken has to fit these shapes. A condition that is known before the
-  // other inputs is left to InlineDecidedBranches.
+  // other inputs puts its branch in the node's place.
   for (int i = 0; i < node.num_inputs(); ++i)
     ALIQUOT_RETURN_IF_ERROR(node.RequireValue(i).status());
   const int taken = BranchFor(**node.RequireValue(0));
-  const auto branch = internal::SpecializeBody(bodies[taken], inputs);
+  const auto branch = PlanBody(node, {bodies[taken], inputs});
   ALIQUOT_RETURN_IF_ERROR(Annotate(branch.status(), taken == 0 ? "then_branch" : "else_branch"));
   return RunBranches(node, {*branch, *branch}, OutputTypes(**branch));
 }
@@ -71,7 +71,8 @@ void RegisterIf() {
               .inputs = {1, kUnbounded},
               .outputs = {1, kUnbounded},
               .attributes = {{"captured", 0}},
-              .prepare = PrepareIf});
+              .prepare = PrepareIf,
+              .chooses_body = true});
 }
 
 }  // namespace aliquot::ops::control

@@ -29,7 +29,7 @@ struct Signature {
   std::shared_ptr<const Graph> body;
   int first_carried = 0, carried = 0, scanned = 0, stacked = 0;
   Ints scanned_backwards, stacked_backwards;
-  std::vector<BodyInput> inputs;  // Of the first iteration.
+  std::vector<FeedForm> inputs;  // Of the first iteration.
 };
 
 absl::StatusOr<Ints> Directions(const PrepareContext& node, const char* name, int count) {
@@ -59,7 +59,7 @@ absl::StatusOr<Signature> ReadSignature(const PrepareContext& node, bool is_loop
   ALIQUOT_ASSIGN_OR_RETURN(at.stacked_backwards,
                            Directions(node, "scan_output_directions", at.stacked));
   for (int i = at.first_scanned(); i < at.first_scanned() + at.scanned; ++i) {
-    Shape& shape = at.inputs[i].type.shape;
+    Shape& shape = at.inputs[i].type->shape;
     if (shape.empty() || shape[0] != node.input(at.first_scanned()).shape[0]) {
       return Invalid("input ", i, " has the shape ", shape,
                      ", which cannot be scanned with the others");
@@ -71,11 +71,11 @@ absl::StatusOr<Signature> ReadSignature(const PrepareContext& node, bool is_loop
   ALIQUOT_RETURN_IF_ERROR(CheckOneElement(node.input(1), DType::kBool, "the condition"));
   for (const int i : {0, 1}) {
     const std::optional<Shape>& declared = at.body->inputs[i].shape;
-    at.inputs[i].type.shape = declared && declared->rank() == 1 ? Shape{1} : Shape();
+    at.inputs[i].type->shape = declared && declared->rank() == 1 ? Shape{1} : Shape();
   }
   // The body runs only while it holds, so a condition that is only passed on folds to true.
-  ALIQUOT_ASSIGN_OR_RETURN(at.inputs[1].value,
-                           Tensor::FromValues<bool>(at.inputs[1].type.shape, {true}));
+  ALIQUOT_ASSIGN_OR_RETURN(at.inputs[1].contents,
+                           Tensor::FromValues<bool>(at.inputs[1].type->shape, {true}));
   return at;
 }
 
@@ -89,7 +89,7 @@ class Iterations {
                           : context.input(at.first_scanned()).shape()[0];
     if (!at.is_loop()) return;
     goes_on_ = *context.input(1).data<bool>();
-    tensors_[0] = *Tensor::Borrow(DType::kInt64, at.inputs[0].type.shape, &index_);
+    tensors_[0] = *Tensor::Borrow(DType::kInt64, at.inputs[0].type->shape, &index_);
   }
 
   bool Next() {
@@ -97,7 +97,7 @@ class Iterations {
     for (int i = 0; i < at_.scanned; ++i) {
       const int input = at_.first_scanned() + i;
       tensors_[input] =
-          Row(context_.input(input), at_.inputs[input].type.shape, at_.scanned_backwards[i]);
+          Row(context_.input(input), at_.inputs[input].type->shape, at_.scanned_backwards[i]);
     }
     return true;
   }
@@ -182,19 +182,19 @@ absl::StatusOr<Kernel> PrepareCarried(PrepareContext& node) {
 }
 
 // With _Carried in front of each carried value that has a '1'.
-absl::StatusOr<std::shared_ptr<const Program>> WithCopies(const Signature& at,
+absl::StatusOr<std::shared_ptr<const Program>> WithCopies(const PrepareContext& node,
+                                                          const Signature& at,
                                                           const std::string& copied) {
-  return internal::SpecializeBody(at.body, at.inputs, copied, [&](Graph& graph) {
+  const auto edit = [&](Graph& graph) {
     for (int i = 0; i < at.carried; ++i) {
       if (copied[i] != '1') continue;
       ValueId& input = graph.inputs[at.first_carried + i].value;
-      const Value fed = graph.values[input];
-      const ValueId copy = std::exchange(input, graph.AddValue(fed.name + "#carried"));
-      graph.values[input].type = fed.type;
-      graph.nodes.push_back(
-          {.op = "_Carried", .inputs = {input}, .outputs = {copy}, .name = fed.name});
+      const std::string name = graph.values[input].name;
+      const ValueId copy = std::exchange(input, graph.AddValue(name + "#carried"));
+      graph.nodes.push_back({.op = "_Carried", .inputs = {input}, .outputs = {copy}, .name = name});
     }
-  });
+  };
+  return PlanBody(node, {.graph = at.body, .inputs = at.inputs, .variant = copied, .edit = edit});
 }
 
 // A '1' for each carried value whose feed may be its output's buffer.
@@ -214,8 +214,8 @@ std::string InPlace(const Signature& at, const Program& program) {
 
 absl::StatusOr<Kernel> PlanLoop(PrepareContext& node, Signature at, std::vector<TensorType> results,
                                 int64_t trips) {
-  ALIQUOT_ASSIGN_OR_RETURN(auto program, WithCopies(at, std::string(at.carried, '1')));
-  ALIQUOT_ASSIGN_OR_RETURN(program, WithCopies(at, InPlace(at, *program)));
+  ALIQUOT_ASSIGN_OR_RETURN(auto program, WithCopies(node, at, std::string(at.carried, '1')));
+  ALIQUOT_ASSIGN_OR_RETURN(program, WithCopies(node, at, InPlace(at, *program)));
   const std::string in_place = InPlace(at, *program);
   std::vector<std::optional<size_t>> spares(at.carried);
   size_t scratch = program->arena_bytes;
@@ -254,16 +254,22 @@ absl::StatusOr<Tensor> Stack(KernelContext& context, const std::vector<Tensor>& 
   return whole;
 }
 
-absl::Status RunOpenLoop(const Signature& at, const Program& first, KernelContext& context) {
+// `first_rows` has the type of each stacked row in the first iteration.
+absl::Status RunOpenLoop(const Signature& at, const std::vector<TensorType>& first_rows,
+                         KernelContext& context) {
+  const internal::Context& step = Step::ContextOf(context);
   Iterations loop(at, context);
-  std::vector<BodyInput> inputs = at.inputs;
+  std::vector<FeedForm> inputs = at.inputs;
   std::vector<std::vector<Tensor>> rows(at.stacked);
   const int first_stacked = at.first_result() + at.carried;
   while (loop.Next()) {
     for (int i = 0; i < at.carried; ++i) {
-      inputs[at.first_carried + i].type = {loop.carried(i).dtype(), loop.carried(i).shape()};
+      inputs[at.first_carried + i].type =
+          TensorType{loop.carried(i).dtype(), loop.carried(i).shape()};
     }
-    ALIQUOT_ASSIGN_OR_RETURN(const auto program, internal::SpecializeBody(at.body, inputs));
+    ALIQUOT_ASSIGN_OR_RETURN(
+        const auto program,
+        step.planner->PlanBody({at.body, inputs, Step::RoomFor(context)}, step));
     ALIQUOT_ASSIGN_OR_RETURN(const std::vector<Tensor> outputs,
                              RunUnplanned(context, *program, loop.feeds()));
     ALIQUOT_RETURN_IF_ERROR(loop.Carry(outputs));
@@ -276,9 +282,8 @@ absl::Status RunOpenLoop(const Signature& at, const Program& first, KernelContex
   }
   for (int i = 0; i < at.stacked; ++i) {
     if (at.stacked_backwards[i] != 0) std::ranges::reverse(rows[i]);
-    const auto& row = first.graph.values[first.graph.outputs[first_stacked + i]].type;
     ALIQUOT_ASSIGN_OR_RETURN(context.output(at.carried + i),
-                             Stack(context, rows[i], row.value_or(TensorType())));
+                             Stack(context, rows[i], first_rows[i]));
   }
   return absl::OkStatus();
 }
@@ -286,10 +291,10 @@ absl::Status RunOpenLoop(const Signature& at, const Program& first, KernelContex
 absl::StatusOr<Kernel> PrepareLoop(PrepareContext& node, bool is_loop) {
   ALIQUOT_ASSIGN_OR_RETURN(Signature at, ReadSignature(node, is_loop));
   // A captured value may be a step's, which the kernel must not keep.
-  for (BodyInput& input : at.inputs) {
-    ALIQUOT_ASSIGN_OR_RETURN(input.value, input.value.Clone());
+  for (FeedForm& input : at.inputs) {
+    ALIQUOT_ASSIGN_OR_RETURN(input.contents, input.contents.Clone());
   }
-  const auto first = internal::SpecializeBody(at.body, at.inputs);
+  const auto first = PlanBody(node, {at.body, at.inputs});
   ALIQUOT_RETURN_IF_ERROR(Annotate(first.status(), "body"));
   std::optional<std::vector<TensorType>> results = OutputTypes(**first);
   if (results) results->erase(results->begin(), results->begin() + at.first_result());
@@ -311,8 +316,13 @@ absl::StatusOr<Kernel> PrepareLoop(PrepareContext& node, bool is_loop) {
   if (can_plan) return PlanLoop(node, std::move(at), *std::move(results), trips);
   SetOpenOutputs(node, at.carried + at.stacked);
   for (int i = 0; i < kMaxForwarded; ++i) node.ForbidForward(at.first_carried + i, i);
-  return [at = std::move(at), first = *first](KernelContext& context) {
-    return RunOpenLoop(at, *first, context);
+  std::vector<TensorType> rows;
+  const Graph& body = (*first)->graph;
+  for (const ValueId row : std::span(body.outputs).last(at.stacked)) {
+    rows.push_back(body.values[row].type.value_or(TensorType()));
+  }
+  return [at = std::move(at), rows = std::move(rows)](KernelContext& context) {
+    return RunOpenLoop(at, rows, context);
   };
 }
 

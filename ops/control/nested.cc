@@ -5,9 +5,9 @@
 
 namespace aliquot::ops::control {
 
-std::vector<BodyInput> BodyInputs(const PrepareContext& node, int first) {
+std::vector<FeedForm> BodyInputs(const PrepareContext& node, int first) {
   constexpr int64_t kLongestShape = 8;
-  std::vector<BodyInput> inputs;
+  std::vector<FeedForm> inputs;
   for (int i = first; i < node.num_inputs(); ++i) {
     const TensorType& type = node.input(i);
     const Tensor* value = internal::PreparedNode::KnownValue(node, i);
@@ -18,6 +18,12 @@ std::vector<BodyInput> BodyInputs(const PrepareContext& node, int first) {
     inputs.push_back({type, binds ? *value : Tensor()});
   }
   return inputs;
+}
+
+absl::StatusOr<std::shared_ptr<const Program>> PlanBody(const PrepareContext& node,
+                                                        const internal::Body& body) {
+  const internal::Context& context = internal::PreparedNode::ContextOf(node);
+  return context.planner->PlanBody(body, context);
 }
 
 std::optional<std::vector<TensorType>> OutputTypes(const Program& body) {

@@ -6,16 +6,20 @@
 #include <optional>
 #include <vector>
 
-#include "runtime/execute/body.h"
+#include "runtime/compile/planner.h"
 
 namespace aliquot::ops::control {
 
-using internal::BodyInput;
+using internal::FeedForm;
 using internal::Program;
 
 // The inputs from `first` on. Captured lists of integers keep their values, if those are known,
 // since the body may make shapes of them.
-std::vector<BodyInput> BodyInputs(const PrepareContext& node, int first);
+std::vector<FeedForm> BodyInputs(const PrepareContext& node, int first);
+
+// A body as a part of the plan that its node is being prepared for.
+absl::StatusOr<std::shared_ptr<const Program>> PlanBody(const PrepareContext& node,
+                                                        const internal::Body& body);
 
 // Absent if one depends on values.
 std::optional<std::vector<TensorType>> OutputTypes(const Program& body);

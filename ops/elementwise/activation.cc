@@ -5,6 +5,7 @@
 #include <numbers>
 
 #include "ops/elementwise/elementwise.h"
+#include "ops/rewrite/rewriter.h"
 
 namespace aliquot::ops {
 namespace {
@@ -164,14 +165,14 @@ void RegisterActivations() {
   });
 }
 
-std::optional<Activation> ActivationOf(const Graph& graph, const Node& node) {
+std::optional<Activation> ActivationOf(const Rewriter& at, const Node& node) {
   if (node.op == "Clip") {
     float bounds[] = {-kInfinity, kInfinity};
     for (size_t i = 1; i < node.inputs.size(); ++i) {
       if (node.inputs[i] == kNoValue) continue;
-      const std::span<const float> bound = graph.values[node.inputs[i]].constant.values<float>();
-      if (bound.size() != 1) return std::nullopt;
-      bounds[i - 1] = bound[0];
+      const std::optional<float> bound = at.LoneFloat(node.inputs[i]);
+      if (!bound) return std::nullopt;
+      bounds[i - 1] = *bound;
     }
     if (!(bounds[0] <= bounds[1])) return std::nullopt;
     return Activation{Function::kClip, bounds[0], bounds[1]};

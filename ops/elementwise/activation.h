@@ -8,8 +8,10 @@
 
 namespace aliquot::ops {
 
+class Rewriter;
+
 // The function that the node applies to its first input, if that is all that it does.
-std::optional<Activation> ActivationOf(const Graph& graph, const Node& node);
+std::optional<Activation> ActivationOf(const Rewriter& at, const Node& node);
 
 // An op that can end in an activation declares these attributes besides its own.
 Attributes WithActivationAttributes(Attributes attributes);

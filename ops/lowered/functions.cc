@@ -1,7 +1,10 @@
 // ONNX's ops that are functions of others.
 #include "ops/lowered/functions.h"
 
+#include <algorithm>
 #include <numbers>
+
+#include "ops/rewrite/fingerprint.h"
 
 namespace aliquot::ops {
 
@@ -208,18 +211,20 @@ absl::Status FinishWindow(Expansion& to, float a, float b, float c) {
   return FinishAs(to, to.Plus(first, second), "output_datatype", first);
 }
 
-// A node with no seed takes one from its name, so that two of them give different numbers.
+// The name of its output tells a node's numbers from those of others, whatever passes make of it.
 absl::Status Random(Expansion& to) {
   const Node& node = to.at().node();
   const bool normal = node.op.starts_with("RandomNormal");
-  constexpr uint32_t kSeeds = 1 << 24;  // As many as a float tells apart.
-  uint32_t seed = 1;
-  for (const char letter : node.name)
-    seed = (seed * 257 + static_cast<uint8_t>(letter)) % (kSeeds - 3);
+  const std::string& name = to.at().graph().values[std::ranges::max(node.outputs)].name;
+  internal::Fingerprint stream;
+  stream.Add(Ints(name.begin(), name.end()));
+  const Floats seed =
+      node.attributes.Find("seed") != nullptr ? Floats{to.TakeFloat("seed", 0)} : Floats();
   const ValueId shape = to.has(0) ? to.Op("Shape", {to[0]}) : to.at().AddInts(to.TakeInts("shape"));
   const ValueId values = to.at().Add("_Random", {shape},
                                      {{"normal", normal ? 1 : 0},
-                                      {"seed", to.TakeFloat("seed", static_cast<float>(seed))},
+                                      {"stream", static_cast<int64_t>(stream.value())},
+                                      {"seed", seed},
                                       {"a", to.TakeFloat(normal ? "mean" : "low", 0)},
                                       {"b", to.TakeFloat(normal ? "scale" : "high", 1)}});
   return FinishAs(to, values, "dtype", to.has(0) ? to[0] : values);
@@ -235,7 +240,9 @@ constexpr LoweringRule kFunctionRules[] = {
     {"GroupNormalization", {3}, GroupNormalization},
     {"HammingWindow",
      {1},
-     [](Expansion& to) { return FinishWindow(to, 25 / 46.0f, 21 / 46.0f, 0); }},
+     [](Expansion& to) {
+       return FinishWindow(to, to.TakeFloat("alpha", 0.54f), to.TakeFloat("beta", 0.46f), 0);
+     }},
     {"HannWindow", {1}, [](Expansion& to) { return FinishWindow(to, 0.5f, 0.5f, 0); }},
     {"Hardmax", {1}, Hardmax},
     {"LpNormalization", {1}, LpNormalization},

@@ -1,5 +1,4 @@
-// Takes the bodies of If, Loop and Scan through the passes that run at load, and puts a branch in
-// the place of its If once the condition is known.
+// Takes the bodies of If, Loop and Scan through the passes that run at load.
 #include <algorithm>
 
 #include <absl/functional/function_ref.h>
@@ -165,7 +164,8 @@ void CaptureWeights(Graph& graph, Node& node, Graph& body) {
 
 }  // namespace
 
-absl::Status LowerBodies(Graph& graph, const ModelOptions& options) {
+absl::Status LowerBodies(internal::PassInput& input) {
+  Graph& graph = input.graph();
   if (NestsDeeperThan(graph, internal::kMaxNesting)) {
     return Invalid("bodies are nested past the limit of ", internal::kMaxNesting, " levels");
   }
@@ -179,7 +179,7 @@ absl::Status LowerBodies(Graph& graph, const ModelOptions& options) {
     for (size_t i = 0; i < body.inputs.size(); ++i) {
       body.inputs[i].dtype = types.OfBodyInput(node, body, i).value_or(kUnknownType);
     }
-    return internal::RunPhase(Phase::kLower, body, options);
+    return internal::RunPhase(Phase::kLower, body, input.context());
   }));
   for (size_t index = 0, count = graph.nodes.size(); index < count; ++index) {
     if (graph.nodes[index].op != "Scan") continue;
@@ -189,31 +189,15 @@ absl::Status LowerBodies(Graph& graph, const ModelOptions& options) {
   return absl::OkStatus();
 }
 
-absl::Status SimplifyBodies(Graph& graph, const ModelOptions& options) {
+absl::Status SimplifyBodies(internal::PassInput& input) {
+  Graph& graph = input.graph();
   if (std::ranges::none_of(graph.nodes, HasBodies)) return absl::OkStatus();
   return ChangeBodies(graph, [&](Node& node, Graph& body) -> absl::Status {
-    ALIQUOT_RETURN_IF_ERROR(internal::Settle(body, options.threads));
-    ALIQUOT_RETURN_IF_ERROR(internal::RunPhase(Phase::kSimplify, body, options));
+    ALIQUOT_RETURN_IF_ERROR(internal::Settle(body, input.context()));
+    ALIQUOT_RETURN_IF_ERROR(internal::RunPhase(Phase::kSimplify, body, input.context()));
     CaptureWeights(graph, node, body);
     return absl::OkStatus();
   });
-}
-
-absl::Status InlineDecidedBranches(Graph& graph, const ModelOptions& options) {
-  // A branch may give the shapes that decide the next If.
-  for (bool found = true; found;) {
-    found = false;
-    for (size_t index = 0, count = graph.nodes.size(); index < count; ++index) {
-      if (graph.nodes[index].op != "If") continue;
-      const std::span<const bool> condition =
-          std::as_const(graph.values[graph.nodes[index].inputs[0]].constant).values<bool>();
-      if (condition.size() != 1) continue;
-      internal::InlineBranch(graph, index, condition[0]);
-      found = true;
-    }
-    if (found) ALIQUOT_RETURN_IF_ERROR(internal::Settle(graph, options.threads));
-  }
-  return absl::OkStatus();
 }
 
 }  // namespace aliquot::ops::control

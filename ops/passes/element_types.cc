@@ -132,7 +132,8 @@ absl::Status ProbeTypes(const Node& given, const std::vector<MaybeType>& dtypes)
     if (node.attributes.Find("kernel_shape") != nullptr) {
       node.attributes.Set("kernel_shape", Ints(std::max(rank - 2, 0), 1));
     }
-    const absl::Status status = internal::PreparedNode::Make(graph, node, 1).status();
+    const absl::Status status =
+        internal::PreparedNode::Make(graph, node, internal::Context::Bare()).status();
     if (absl::IsUnimplemented(status) &&
         status.message().find(": the type ") != std::string::npos) {
       return status;

@@ -11,11 +11,6 @@
 namespace aliquot::ops::dnn {
 namespace {
 
-std::optional<float> ScalarOf(const Rewriter& at, ValueId value) {
-  const Tensor tensor = at.constant(value);
-  return tensor.values<float>().size() == 1 ? std::optional(*tensor.data<float>()) : std::nullopt;
-}
-
 bool IsAbout(std::optional<double> value, double expected) {
   return value && std::abs(*value - expected) <= 1e-6 * expected;
 }
@@ -30,7 +25,7 @@ struct Product {
     for (size_t i = 0; i < 2; ++i) {
       const ValueId value = node.inputs[i];
       const Node* inner = depth < kMaxDepth ? NodeOf(at, value) : nullptr;
-      if (const std::optional<float> scalar = ScalarOf(at, value)) {
+      if (const std::optional<float> scalar = at.LoneFloat(value)) {
         constant *= node.op == "Div" && i == 1 ? 1.0 / *scalar : *scalar;
       } else if (inner != nullptr) {
         Absorb(at, *inner, depth + 1);
@@ -42,7 +37,7 @@ struct Product {
 
   static const Node* NodeOf(const Rewriter& at, ValueId value) {
     const Node* division = at.SoleProducer(value, "Div");
-    if (division != nullptr && ScalarOf(at, division->inputs[1])) return division;
+    if (division != nullptr && at.LoneFloat(division->inputs[1])) return division;
     return at.SoleProducer(value, "Mul");
   }
 };
@@ -50,8 +45,8 @@ struct Product {
 // The other operand of a commutative node with a scalar operand, and that scalar.
 std::pair<ValueId, std::optional<float>> BesideScalar(const Rewriter& at, const Node* node) {
   if (node == nullptr) return {kNoValue, std::nullopt};
-  const int scalar = ScalarOf(at, node->inputs[0]) ? 0 : 1;
-  return {node->inputs[1 - scalar], ScalarOf(at, node->inputs[scalar])};
+  const int scalar = at.LoneFloat(node->inputs[0]) ? 0 : 1;
+  return {node->inputs[1 - scalar], at.LoneFloat(node->inputs[scalar])};
 }
 
 // Whether `gate` is 1 + erf(x / sqrt(2)).
@@ -70,8 +65,8 @@ bool IsHardSwishGate(const Rewriter& at, ValueId gate, ValueId x) {
   const Node* clip = at.SoleProducer(gate, "Clip");
   if (clip == nullptr || clip->inputs.size() != 3) return false;
   const auto [shifted, shift] = BesideScalar(at, at.SoleProducer(clip->inputs[0], "Add"));
-  return shifted == x && shift == 3 && ScalarOf(at, clip->inputs[1]) == 0 &&
-         ScalarOf(at, clip->inputs[2]) == 6;
+  return shifted == x && shift == 3 && at.LoneFloat(clip->inputs[1]) == 0 &&
+         at.LoneFloat(clip->inputs[2]) == 6;
 }
 
 // x times a function of x: GELU, SiLU and HardSwish.
@@ -82,7 +77,7 @@ void FuseGate(Rewriter& at) {
   for (const int side : {0, 1}) {
     const ValueId x = product.factors[side];
     const ValueId gate = product.factors[1 - side];
-    if (at.type(x) != at.type(at.node().outputs[0])) continue;
+    if (!at.HaveSameType(x, at.node().outputs[0])) continue;
     if (product.constant == 0.5 && IsGeluGate(at, gate, x)) return at.Finish("Gelu", {x});
     if (IsAbout(product.constant, 1.0 / 6) && IsHardSwishGate(at, gate, x)) {
       return at.Finish("HardSwish", {x});
@@ -105,16 +100,16 @@ ValueId RowMeanInput(Rewriter& at, ValueId value, int rank) {
       mean->attributes.Get<int64_t>("keepdims") == 0) {
     return kNoValue;
   }
-  const std::optional<Ints> axes = ConstantInts(at.graph(), mean->inputs[1]);
+  const std::optional<Ints> axes = at.ints(mean->inputs[1]);
   return axes == Ints{-1} || axes == Ints{rank - 1} ? mean->inputs[0] : kNoValue;
 }
 
 // (x - mean) / sqrt(variance + epsilon) * scale + shift, as exporters wrote it before opset 17.
-void FuseLayerNormalization(Rewriter& at, const TensorType& type) {
-  const int rank = type.shape.rank();
+void FuseLayerNormalization(Rewriter& at, ValueId output) {
+  const int rank = at.rank(output);
   const Node* scaled = at.SoleProducer(at.input(0), "Mul");
   if (scaled == nullptr || rank == 0) return;
-  const int scale = at.constant(scaled->inputs[0]) ? 0 : 1;
+  const int scale = at.is_constant(scaled->inputs[0]) ? 0 : 1;
   const Node* unit = at.SoleProducer(scaled->inputs[1 - scale], "Div");
   const Node* root = unit != nullptr ? at.SoleProducer(unit->inputs[1], "Sqrt") : nullptr;
   if (root == nullptr) return;
@@ -122,11 +117,11 @@ void FuseLayerNormalization(Rewriter& at, const TensorType& type) {
   const Node* square = at.SoleProducer(RowMeanInput(at, variance, rank), "Pow");
   const Node* centred = at.Producer(unit->inputs[0], "Sub");
   if (!epsilon || square == nullptr || centred == nullptr || square->inputs[0] != unit->inputs[0] ||
-      ScalarOf(at, square->inputs[1]) != 2) {
+      at.LoneFloat(square->inputs[1]) != 2) {
     return;
   }
   const ValueId x = centred->inputs[0];
-  if (RowMeanInput(at, centred->inputs[1], rank) != x || at.type(x) != type) return;
+  if (RowMeanInput(at, centred->inputs[1], rank) != x || !at.HaveSameType(x, output)) return;
   at.Finish("LayerNormalization", {x, scaled->inputs[scale], at.input(1)}, {{"epsilon", *epsilon}});
 }
 
@@ -144,18 +139,19 @@ void TakeOver(Rewriter& at, const Node& producer, std::vector<ValueId> inputs) {
 }
 
 // Of two convolutions, the later adds to the result of the earlier.
-void FuseAddend(Rewriter& at, const TensorType& type) {
+void FuseAddend(Rewriter& at, ValueId output) {
   const int later = at.index().producer(at.input(1)) > at.index().producer(at.input(0)) ? 1 : 0;
   for (const int side : {later, 1 - later}) {
     const Node* producer = OpenPrimitive(at, at.input(side));
-    if (producer == nullptr || at.type(at.input(side)) != type) continue;
+    if (producer == nullptr || !at.HaveSameType(at.input(side), output)) continue;
     std::vector<ValueId> inputs = producer->inputs;
     inputs.resize(4, kNoValue);
     const ValueId addend = at.input(1 - side);
-    const Shape shape = at.type(addend)->shape;
+    const Dims shape = at.dims(addend);
     const bool is_bias = producer->op == "_Linear" && inputs[2] == kNoValue && !shape.empty() &&
-                         shape.back() == type.shape.back() && shape.elements() == shape.back();
-    if (!is_bias && (inputs[3] != kNoValue || at.type(addend) != type)) continue;
+                         HasOneElement({shape.begin(), shape.end() - 1}) &&
+                         shape.back() == at.dims(output).back();
+    if (!is_bias && (inputs[3] != kNoValue || !at.HaveSameType(addend, output))) continue;
     inputs[is_bias ? 2 : 3] = addend;
     return TakeOver(at, *producer, std::move(inputs));
   }
@@ -165,18 +161,18 @@ void FuseAddend(Rewriter& at, const TensorType& type) {
 
 void FusePatterns(Rewriter& at) {
   const std::string& op = at.node().op;
-  const bool scales = op == "Mul" || (op == "Div" && ScalarOf(at, at.input(1)));
+  const bool scales = op == "Mul" || (op == "Div" && at.LoneFloat(at.input(1)));
   if (!scales && op != "Add") return;
-  const std::optional<TensorType> type = at.type(at.node().outputs[0]);
-  if (!type || type->dtype != DType::kFloat32) return;
-  scales ? FuseGate(at) : FuseLayerNormalization(at, *type);
+  const ValueId output = at.node().outputs[0];
+  if (at.dtype(output) != DType::kFloat32) return;
+  scales ? FuseGate(at) : FuseLayerNormalization(at, output);
 }
 
 void FuseEpilogue(Rewriter& at) {
-  const std::optional<TensorType> type = at.type(at.node().outputs[0]);
-  if (!type || type->dtype != DType::kFloat32) return;
-  if (at.node().op == "Add") return FuseAddend(at, *type);
-  const std::optional<Activation> activation = ActivationOf(at.graph(), at.node());
+  const ValueId output = at.node().outputs[0];
+  if (at.dtype(output) != DType::kFloat32) return;
+  if (at.node().op == "Add") return FuseAddend(at, output);
+  const std::optional<Activation> activation = ActivationOf(at, at.node());
   if (!activation) return;
   const Node* producer = at.SoleProducer(at.input(0), "_Affine");
   if (producer == nullptr && CanFuse(*activation)) producer = OpenPrimitive(at, at.input(0));

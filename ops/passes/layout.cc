@@ -9,6 +9,7 @@
 // convolution mixes lanes, and its zero weights do not cancel NaN, so they are cleared before one.
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <set>
 
 #include "aliquot/runtime/model.h"
@@ -31,8 +32,8 @@ class Blocker {
  public:
   // Gathering channels into new blocks is a copy, which pays only if it spares a later conversion.
   // So it first finds the values from which a convolution can be reached.
-  explicit Blocker(const Graph& graph) : leads_to_conv_(graph.values.size()) {
-    for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+  explicit Blocker(const internal::PassInput& input) : leads_to_conv_(input.value_count()) {
+    for (auto node = input.nodes().rbegin(); node != input.nodes().rend(); ++node) {
       const auto leads = [&](ValueId value) { return value != kNoValue && leads_to_conv_[value]; };
       if (node->op != "_ToBlocked" && std::ranges::none_of(node->outputs, leads)) continue;
       for (const ValueId value : node->inputs) {
@@ -48,7 +49,7 @@ class Blocker {
       if (const auto found = same_as_.find(input); found != same_as_.end()) input = found->second;
     }
     // A twin needs a known shape, and would not inherit a control edge.
-    if (!at.type(node.outputs[0]) || !node.after.empty()) return;
+    if (!at.dtype(node.outputs[0]) || !node.after.empty()) return;
     const std::string& op = node.op;
     if (op == "_FromBlocked") {
       twins_[node.outputs[0]] = at.input(0);
@@ -66,21 +67,18 @@ class Blocker {
  private:
   bool HasTwin(ValueId value) const { return twins_.contains(value); }
 
-  // Of a plain image that is not empty.
-  std::optional<Shape> ImageShape(ValueId value) const {
-    const std::optional<TensorType> type = at_->type(value);
-    if (!type || type->dtype != DType::kFloat32 || type->shape.rank() != 4 || type->bytes() == 0) {
-      return std::nullopt;
-    }
-    return type->shape;
+  // Whether it is a plain image that is not empty.
+  bool IsImage(ValueId value) const {
+    return at_->dtype(value) == DType::kFloat32 && at_->rank(value) == 4 &&
+           !IsEmpty(at_->dims(value));
   }
+  int64_t ChannelCount(ValueId image) const { return at_->dims(image)[1].Fix(); }
 
-  // The twin of a value, read as an image of `shape`. It is converted once, for all its readers.
-  ValueId ToBlocked(ValueId value, const Shape& shape) {
-    if (at_->type(value)->shape != shape) value = at_->Reshape(value, shape);
+  // The twin of a value of rank 4. It is converted once, for all its readers.
+  ValueId ToBlocked(ValueId value, int64_t channels) {
     const auto [twin, is_new] = twins_.try_emplace(value);
     if (is_new) {
-      twin->second = at_->Add("_ToBlocked", {value}, {{"channels", shape[1]}}, Layout::kBlocked);
+      twin->second = at_->Add("_ToBlocked", {value}, {{"channels", channels}}, Layout::kBlocked);
       zero_padded_.insert(twin->second);
     }
     return twin->second;
@@ -109,8 +107,8 @@ class Blocker {
   void Unblock(ValueId twin, size_t output = 0) {
     const ValueId plain = at_->node().outputs[output];
     twins_[plain] = twin;
-    at_->Add("_FromBlocked", {twin}, {{"channels", at_->type(plain)->shape[1]}});
-    at_->graph().nodes.back().outputs = {std::exchange(at_->node().outputs[output], kNoValue)};
+    at_->Add("_FromBlocked", {twin}, {{"channels", ChannelCount(plain)}});
+    at_->last().outputs = {std::exchange(at_->node().outputs[output], kNoValue)};
   }
 
   // The same op, on other inputs.
@@ -122,24 +120,26 @@ class Blocker {
   // operand but a scalar is broadcast along that axis. Clip's bounds must stay scalars.
   void Elementwise() {
     const Node& node = at_->node();
-    const std::optional<Shape> output = ImageShape(node.outputs[0]);
-    if (!output || node.outputs.size() > 1) return;
+    if (!IsImage(node.outputs[0]) || node.outputs.size() > 1) return;
+    const int64_t channels = ChannelCount(node.outputs[0]);
     // A network's last few channels would be mostly padding.
-    if (2 * (*output)[1] <= BlockSize() && !leads_to_conv_[node.outputs[0]]) return;
-    std::vector<std::optional<Shape>> shapes;  // Absent for scalars, which stay as they are.
-    for (const ValueId input : node.inputs) {
-      std::optional<Shape>& shape = shapes.emplace_back();
-      if (input == kNoValue) continue;
-      const TensorType type = *at_->type(input);
-      if (type.dtype != DType::kFloat32) return;
-      if (type.shape.elements() == 1 && output->elements() > 1) continue;
-      shape = type.shape;
-      shape->insert(shape->begin(), 4 - shape->size(), 1);
-      if ((*shape)[1] != (*output)[1] || (node.op == "Clip" && shapes.size() > 1)) return;
+    if (2 * channels <= BlockSize() && !leads_to_conv_[node.outputs[0]]) return;
+    std::vector<size_t> images;  // Scalars stay as they are.
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      if (node.inputs[i] == kNoValue) continue;
+      if (at_->dtype(node.inputs[i]) != DType::kFloat32) return;
+      Dims sizes = at_->dims(node.inputs[i]);
+      if (HasOneElement(sizes) && !HasOneElement(at_->dims(node.outputs[0]))) continue;
+      sizes.insert(sizes.begin(), 4 - sizes.size(), 1);
+      if (sizes[1] != channels || (node.op == "Clip" && i > 0)) return;
+      images.push_back(i);
     }
     std::vector<ValueId> inputs = node.inputs;
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      if (shapes[i]) inputs[i] = ToBlocked(inputs[i], *shapes[i]);
+    for (const size_t i : images) {
+      Ints added(4 - at_->rank(inputs[i]));
+      std::iota(added.begin(), added.end(), 0);
+      if (!added.empty()) inputs[i] = at_->Add("Unsqueeze", {inputs[i], at_->AddInts(added)});
+      inputs[i] = ToBlocked(inputs[i], channels);
     }
     Repeat(std::move(inputs));
   }
@@ -149,10 +149,10 @@ class Blocker {
   Channels ChannelsOf(ValueId value) {
     const auto found = gathered_.find(value);
     if (found != gathered_.end() && IsOnlyRearranged(value)) return found->second;
-    const Shape shape = *ImageShape(value);
-    const ValueId twin = ToBlocked(value, shape);
+    const int64_t count = ChannelCount(value);
+    const ValueId twin = ToBlocked(value, count);
     Channels channels;
-    for (int64_t i = 0; i < shape[1]; ++i) channels.push_back({twin, i});
+    for (int64_t i = 0; i < count; ++i) channels.push_back({twin, i});
     return channels;
   }
 
@@ -194,16 +194,14 @@ class Blocker {
   void Concat() {
     const Node& node = at_->node();
     const ValueId output = node.outputs[0];
-    const auto is_image = [&](ValueId value) { return ImageShape(value).has_value(); };
+    const auto is_image = [&](ValueId value) { return IsImage(value); };
     if (!std::ranges::all_of(node.inputs, is_image)) return;
     const int axis = *NormalizeAxis(node.attributes.Get<int64_t>("axis"), 4);
-    const auto fills_blocks = [&](ValueId part) {
-      return (*ImageShape(part))[1] % BlockSize() == 0;
-    };
+    const auto fills_blocks = [&](ValueId part) { return ChannelCount(part) % BlockSize() == 0; };
     if (axis != 1 || std::all_of(node.inputs.begin(), node.inputs.end() - 1, fills_blocks)) {
       std::vector<ValueId> parts;
       parts.reserve(node.inputs.size());
-      for (const ValueId part : node.inputs) parts.push_back(ToBlocked(part, *ImageShape(part)));
+      for (const ValueId part : node.inputs) parts.push_back(ToBlocked(part, ChannelCount(part)));
       return Unblock(at_->AddBlocked("Concat", std::move(parts), {{"axis", axis}}));
     }
     // Left plain, it copies nothing.
@@ -223,16 +221,14 @@ class Blocker {
     if (swap == nullptr || swap->attributes.Get<Ints>("perm") != Ints{0, 2, 1, 3, 4}) return;
     const Node* split = at_->Producer(swap->inputs[0], "Reshape");
     if (split == nullptr || !HasTwin(split->inputs[0])) return;
-    const std::optional<Shape> image = ImageShape(split->inputs[0]);
-    const Shape grouped = at_->type(swap->inputs[0])->shape;
-    if (!image || image != ImageShape(output) || grouped[0] != (*image)[0] ||
-        grouped[1] * grouped[2] != (*image)[1]) {
-      return;
-    }
+    if (!IsImage(split->inputs[0]) || !at_->HaveSameType(split->inputs[0], output)) return;
+    const Dims image = at_->dims(output), grouped = at_->dims(swap->inputs[0]);
+    if (grouped[0] != image[0] || grouped[1] * grouped[2] != image[1]) return;
+    const int64_t groups = grouped[1].Fix(), size = grouped[2].Fix();
     const Channels before = ChannelsOf(split->inputs[0]);
     Channels after;
-    for (int64_t i = 0; i < (*image)[1]; ++i) {
-      after.push_back(before[i % grouped[1] * grouped[2] + i / grouped[1]]);
+    for (int64_t i = 0; i < groups * size; ++i) {
+      after.push_back(before[i % groups * size + i / groups]);
     }
     Gather(after);
     gathered_[output] = std::move(after);
@@ -241,7 +237,7 @@ class Blocker {
   // Whole blocks are a view of the twin. Any other run of channels has to change lanes.
   void TakeChannels(const Channels& all, int64_t first, size_t output) {
     const ValueId plain = at_->node().outputs[output];
-    const auto part = std::span(all).subspan(first, (*ImageShape(plain))[1]);
+    const auto part = std::span(all).subspan(first, ChannelCount(plain));
     const bool is_tail = part.end() == std::span(all).end() && !gathered_.contains(at_->input(0));
     if (AreWholeBlocks(part, is_tail)) {
       const int64_t begin = part[0].index / BlockSize();
@@ -258,7 +254,7 @@ class Blocker {
 
   void Split() {
     const std::vector<ValueId> outputs = at_->node().outputs;
-    const auto is_image = [&](ValueId value) { return ImageShape(value).has_value(); };
+    const auto is_image = [&](ValueId value) { return IsImage(value); };
     if (*NormalizeAxis(at_->node().attributes.Get<int64_t>("axis"), 4) != 1 ||
         !std::ranges::all_of(outputs, is_image)) {
       return;
@@ -267,27 +263,29 @@ class Blocker {
     int64_t first = 0;
     for (size_t i = 0; i < outputs.size(); ++i) {
       TakeChannels(channels, first, i);
-      first += (*ImageShape(outputs[i]))[1];
+      first += ChannelCount(outputs[i]);
     }
   }
 
-  void Slice(const Shape& input) {
-    const auto list = [&](size_t index) { return *ConstantInts(at_->graph(), at_->input(index)); };
-    const std::vector<AxisRange> ranges = *SliceRanges(input, list(1), list(2), list(3), list(4));
-    for (int axis = 0; axis < 4; ++axis) {
-      if (ranges[axis].step != 1 || (axis != 1 && ranges[axis].count != input[axis])) return;
-    }
+  void Slice() {
+    const Dims input = at_->dims(at_->input(0)), output = at_->dims(at_->node().outputs[0]);
+    if (input[0] != output[0] || input[2] != output[2] || input[3] != output[3]) return;
+    const auto list = [&](size_t index) { return *at_->ints(at_->input(index)); };
+    const std::vector<AxisRange> ranges =
+        *SliceRanges({2, input[1].Fix(), 2, 2}, list(1), list(2), list(3), list(4));
+    if (std::ranges::count(ranges, 1, &AxisRange::step) < 4) return;
     TakeChannels(ChannelsOf(at_->input(0)), ranges[1].first, 0);
   }
 
   // Exporters write global pooling as ReduceMean. Pooling first leaves one pixel to convert.
-  void MeanOverPixels(ValueId twin, const Shape& input) {
-    Ints axes = *NormalizeAxes(*ConstantInts(at_->graph(), at_->input(1)), 4);
+  void MeanOverPixels(ValueId twin) {
+    Ints axes = *NormalizeAxes(*at_->ints(at_->input(1)), 4);
     std::ranges::sort(axes);
     if (axes != Ints{2, 3}) return;
     const ValueId pooled = at_->AddBlocked("GlobalAveragePool", {twin});
     if (at_->node().attributes.Get<int64_t>("keepdims") != 0) return Unblock(pooled);
-    at_->Finish("Flatten", {at_->Add("_FromBlocked", {pooled}, {{"channels", input[1]}})});
+    at_->Finish("Flatten",
+                {at_->Add("_FromBlocked", {pooled}, {{"channels", ChannelCount(at_->input(0))}})});
   }
 
   // With `axes`, the same node serves both layouts and any piece of a cut.
@@ -302,10 +300,10 @@ class Blocker {
     if (const Tensor list = at_->constant(at_->input(2)); list.elements() == 4) {
       const std::span<const float> scales = list.values<float>();
       if (scales.size() != 4 || scales[0] != 1 || scales[1] != 1) return;
-      inputs[2] = at_->graph().AddConstant(*list.View(2, {2}));
+      inputs[2] = at_->AddConstant(*list.View(2, {2}));
     }
     // As a node, which a resized plan folds again.
-    if (at_->constant(at_->input(3)).elements() == 4) {
+    if (at_->is_constant(at_->input(3)) && at_->dims(at_->input(3)) == Dims{4}) {
       inputs[3] = at_->Add("Gather", {at_->input(3), at_->AddInts({2, 3})});
     }
     attributes.Set("axes", Ints{2, 3});
@@ -314,10 +312,10 @@ class Blocker {
 
   // Padding the channels would move them from lane to lane, so that stays plain.
   void Pad(ValueId twin) {
-    const Ints pads = *ConstantInts(at_->graph(), at_->input(1));
-    if (at_->input(3) != kNoValue || pads[1] != 0 || pads[5] != 0) return;
-    // As a node, which a resized plan folds again. The two zeros go to both ends of an axis, so the
-    // shape no longer fits if either changes.
+    const ValueId pads = at_->input(1);
+    if (at_->input(3) != kNoValue || at_->element(pads, 1) != 0 || at_->element(pads, 5) != 0)
+      return;
+    // As a node, which a resized plan folds again.
     const ValueId order = at_->AddInts({0, 1, 2, 3, 5, 4, 1, 6, 7, 5});
     Repeat({twin, at_->Add("Gather", {at_->input(1), order}), at_->input(2)});
   }
@@ -327,25 +325,27 @@ class Blocker {
     const Node& node = at_->node();
     const std::string& op = node.op;
     const ValueId twin = twins_[at_->input(0)];
-    const std::optional<Shape> input = ImageShape(at_->input(0));
-    if (!input) return;
+    if (!IsImage(at_->input(0))) return;
     if (op == "Split") return Split();
-    if (op == "ReduceMean") return MeanOverPixels(twin, *input);
-    const std::optional<Shape> output = ImageShape(node.outputs[0]);
-    if (!output || (node.outputs.size() > 1 && node.outputs[1] != kNoValue)) return;
+    if (op == "ReduceMean") return MeanOverPixels(twin);
+    if (!IsImage(node.outputs[0]) || (node.outputs.size() > 1 && node.outputs[1] != kNoValue))
+      return;
+    const Dims input = at_->dims(at_->input(0)), output = at_->dims(node.outputs[0]);
     if (FindOp(op)->takes_blocked && node.inputs.size() == 1) {
       Repeat({twin});
     } else if (op == "Identity" || op == "Dropout") {
       Unblock(twin);
     } else if (op == "_Affine") {
-      const Shape column = {1, (*input)[1], 1, 1};
-      Repeat({twin, ToBlocked(at_->input(1), column), ToBlocked(at_->input(2), column)});
+      const int64_t channels = input[1].Fix();
+      const auto column = [&](ValueId list) {
+        return ToBlocked(at_->Reshape(list, {1, channels, 1, 1}), channels);
+      };
+      Repeat({twin, column(at_->input(1)), column(at_->input(2))});
     } else if (op == "Slice") {
-      Slice(*input);
+      Slice();
     } else if (op == "Pad") {
       Pad(twin);
-    } else if (op == "Resize" && output->elements(0, 2) == input->elements(0, 2) &&
-               (*output)[0] == (*input)[0]) {
+    } else if (op == "Resize" && output[0] == input[0] && output[1] == input[1]) {
       Resize(twin);
     }
   }
@@ -360,10 +360,10 @@ class Blocker {
 
 }  // namespace
 
-absl::Status KeepImagesBlocked(Graph& graph, const ModelOptions& /*options*/) {
-  if (std::ranges::count(graph.nodes, "_FromBlocked", &Node::op) == 0) return absl::OkStatus();
-  Blocker blocker(graph);
-  return Rewrite(graph, [&](Rewriter& at) { blocker.Visit(at); });
+absl::Status KeepImagesBlocked(internal::PassInput& input) {
+  if (std::ranges::count(input.nodes(), "_FromBlocked", &Node::op) == 0) return absl::OkStatus();
+  Blocker blocker(input);
+  return Rewrite(input, [&](Rewriter& at) { blocker.Visit(at); });
 }
 
 }  // namespace aliquot::ops::dnn

@@ -191,11 +191,12 @@ bool FoldIntoConv(Rewriter& at) {
 }  // namespace
 
 // A round takes one node into each convolution, whose weights must then be folded for the next.
-absl::Status FoldAffineIntoConvs(Graph& graph, const ModelOptions& options) {
+absl::Status FoldAffineIntoConvs(internal::PassInput& input) {
+  Graph& graph = input.graph();
   constexpr int kMostRounds = 3;
   bool folded = true;
   for (int round = 0; round < kMostRounds && std::exchange(folded, false); ++round) {
-    if (round > 0) ALIQUOT_RETURN_IF_ERROR(internal::Settle(graph, options.threads));
+    if (round > 0) ALIQUOT_RETURN_IF_ERROR(internal::Settle(graph, input.context()));
     ALIQUOT_RETURN_IF_ERROR(Rewrite(graph, [&](Rewriter& at) { folded |= FoldIntoConv(at); }));
   }
   return absl::OkStatus();

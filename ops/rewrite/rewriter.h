@@ -12,15 +12,18 @@
 
 #include <absl/functional/function_ref.h>
 
-#include "aliquot/runtime/graph.h"
+#include "ops/rewrite/size.h"
+#include "runtime/compile/phases.h"
 #include "runtime/graph/graph_index.h"
 
 namespace aliquot::ops {
 
 // Valid during Rewrite only. What it tells of producers and readers is of the graph as it was.
+// All that it tells of sizes and constants is recorded, and the plan holds only while that does. So
+// a pass that sees shapes should ask for no more than it needs.
 class Rewriter {
  public:
-  Graph& graph() { return graph_; }
+  Graph& graph() { return input_.graph(); }  // It counts as reading everything.
   const internal::GraphIndex& index() const { return index_; }
   const std::vector<Node>& nodes() const { return nodes_; }
   Node& node() { return *node_; }     // The one in hand, which may also be edited.
@@ -29,6 +32,17 @@ class Rewriter {
   // Copies, since adding a value moves the others. Null or absent if not known.
   Tensor constant(ValueId value) const;
   std::optional<TensorType> type(ValueId value) const;
+
+  // These hold for all sizes.
+  bool is_constant(ValueId value) const;
+  std::optional<DType> dtype(ValueId value) const;
+  int rank(ValueId value) const;  // -1 if it is not known.
+
+  Dims dims(ValueId value) const;                       // None if they are not known.
+  bool HaveSameType(ValueId a, ValueId b) const;        // False if either has none.
+  Size element(ValueId constant, int index) const;      // Of a list of integers that has it.
+  std::optional<float> LoneFloat(ValueId value) const;  // If it is a constant with one element.
+  std::optional<Ints> ints(ValueId value) const;        // As ConstantInts.
 
   // The node that makes the value, if it has that op and no control edges.
   const Node* Producer(ValueId value, std::string_view op) const;
@@ -43,6 +57,8 @@ class Rewriter {
                      size_t output = 0);
   // What `make` gave when it was first called for this value and recipe.
   ValueId Once(ValueId value, Ints recipe, absl::FunctionRef<ValueId()> make);
+  Node& last() { return graph_.nodes.back(); }  // Of those that were added.
+  ValueId AddConstant(Tensor tensor) { return graph_.AddConstant(std::move(tensor)); }
   ValueId AddInts(const Ints& values);
   ValueId AddScalar(float value, ValueId like);  // With the element type of `like`.
   ValueId Reshape(ValueId value, const Shape& shape, Layout layout = Layout::kPlain);
@@ -64,9 +80,14 @@ class Rewriter {
   }
 
  private:
-  friend absl::Status Rewrite(Graph& graph, absl::FunctionRef<void(Rewriter&)> visit);
-  explicit Rewriter(Graph& graph) : graph_(graph), index_(graph) { nodes_.swap(graph.nodes); }
+  friend absl::Status Rewrite(internal::PassInput&, absl::FunctionRef<void(Rewriter&)>, bool);
+  explicit Rewriter(internal::PassInput& input);
 
+  const TensorType* TypeOf(ValueId value) const;
+  void RecordReadings();
+
+  internal::PassInput& input_;
+  mutable Readings readings_;
   Graph& graph_;
   const internal::GraphIndex index_;
   std::vector<Node> nodes_;
@@ -77,6 +98,11 @@ class Rewriter {
 };
 
 // Calls `visit` on each node in order. A node that was replaced is seen so by later visits.
+// If `visit` remembers nothing from node to node, the plan need not hold to what it read in a visit
+// that changed nothing.
+absl::Status Rewrite(internal::PassInput& input, absl::FunctionRef<void(Rewriter&)> visit,
+                     bool remembers = true);
+// For the passes that run at load.
 absl::Status Rewrite(Graph& graph, absl::FunctionRef<void(Rewriter&)> visit);
 
 // The elements of an integer constant; none for kNoValue; absent if the value is anything else.

@@ -1,19 +1,17 @@
 // What speech models need beyond layers: STFT, and _Random, of which ONNX's Random ops are made.
 #include <cmath>
 #include <complex>
+#include <numbers>
 #include <random>
 #include <unsupported/Eigen/FFT>
 
 #include "ops/prepare/support.h"
+#include "ops/rewrite/rewriter.h"
+#include "runtime/execute/draws.h"
+#include "runtime/execute/step.h"
 
 namespace aliquot::ops {
 namespace {
-
-// Exporters write a phase as atan(imag / real) + (imag > 0 ? π : -π). Where `imag` is exactly 0, as
-// in a real signal's first bin, that gives NaN or -π, but the model was trained on atan2's π.
-float AboveTheCut(float imaginary) {
-  return imaginary == 0 ? std::numeric_limits<float>::min() : imaginary;
-}
 
 absl::StatusOr<Kernel> PrepareStft(PrepareContext& node) {
   const auto& [dtype, shape, layout] = node.input(0);
@@ -57,41 +55,85 @@ absl::StatusOr<Kernel> PrepareStft(PrepareContext& node) {
       if (length > 1) fft.fwd(spectrum, frame, length);
       for (const Complex bin : std::span(spectrum, bins)) {
         *out++ = static_cast<float>(bin.real());
-        *out++ = AboveTheCut(static_cast<float>(bin.imag()));
+        *out++ = static_cast<float>(bin.imag());
       }
     }
     return absl::OkStatus();
   });
 }
 
-// A model has no state, so each step starts from the seed. The engine is ONNX Runtime's.
 absl::StatusOr<Kernel> PrepareRandom(PrepareContext& node) {
   ALIQUOT_ASSIGN_OR_RETURN(const Ints dims, RequireInts(node, 0));
   node.SetOutput(0, DType::kFloat32, Shape(dims.begin(), dims.end()));
   const bool normal = node.attribute<int64_t>("normal") != 0;
   const float a = node.attribute<float>("a");
   const float b = node.attribute<float>("b");
-  const float seed = node.attribute<float>("seed");
-  if (!(std::abs(seed) < 0x1p62f)) return Invalid("the seed ", seed, " is too large");
+  const auto stream = static_cast<uint64_t>(node.attribute<int64_t>("stream"));
+  std::optional<uint32_t> seed;
+  for (const float given : node.attribute<Floats>("seed")) {
+    if (!(std::abs(given) < 0x1p62f)) return Invalid("the seed ", given, " is too large");
+    seed = static_cast<uint32_t>(static_cast<int64_t>(given));
+  }
   return Kernel([=](KernelContext& context) -> absl::Status {
     ALIQUOT_ASSIGN_OR_RETURN(Tensor * y, context.AllocateOutput(0));
-    std::minstd_rand0 engine(static_cast<uint32_t>(static_cast<int64_t>(seed)));
-    std::normal_distribution<float> bell;
-    std::uniform_real_distribution<float> flat;
-    for (float& value : y->values<float>())
-      value = a + (normal ? bell(engine) * b : flat(engine) * (b - a));
+    internal::Step::ContextOf(context).draws->With(
+        stream, seed, [&](internal::Draws::Engine& engine) {
+          std::normal_distribution<float> bell;
+          std::uniform_real_distribution<float> flat;
+          for (float& value : y->values<float>()) {
+            value = a + (normal ? bell(engine) * b : flat(engine) * (b - a));
+          }
+        });
     return absl::OkStatus();
   });
 }
 
+bool IsPartOfSpectrum(const Rewriter& at, ValueId value) {
+  constexpr std::string_view kMoves[] = {"Gather",  "Identity",  "Reshape",   "Slice",
+                                         "Squeeze", "Transpose", "Unsqueeze", "Split"};
+  for (int node = at.index().producer(value); node >= 0; node = at.index().producer(value)) {
+    if (std::ranges::count(kMoves, at.nodes()[node].op) == 0) return at.nodes()[node].op == "STFT";
+    value = at.nodes()[node].inputs[0];
+  }
+  return false;
+}
+
 }  // namespace
+
+// PyTorch's exporter writes atan2(y, x) as t = atan(y / x), and then x < 0 ? (y > 0 ? t + π : t -
+// π) : t. Where y is exactly 0, as in a real signal's first bin and in silence, that gives -π or
+// NaN, but the model was trained on π and 0. The node in hand is the outer choice.
+void MendSpectralPhase(Rewriter& at) {
+  if (at.node().op != "Where" || at.node().inputs.size() != 3) return;
+  const Node* left = at.Producer(at.input(0), "Less");
+  const Node* turned = at.Producer(at.input(1), "Where");
+  const Node* angle = at.Producer(at.input(2), "Atan");
+  if (left == nullptr || turned == nullptr || angle == nullptr) return;
+  const Node* ratio = at.Producer(angle->inputs[0], "Div");
+  const Node* above = at.Producer(turned->inputs[0], "Greater");
+  if (ratio == nullptr || above == nullptr || at.Producer(turned->inputs[1], "Add") == nullptr ||
+      at.Producer(turned->inputs[2], "Sub") == nullptr) {
+    return;
+  }
+  const ValueId y = ratio->inputs[0], x = ratio->inputs[1], zero = above->inputs[1];
+  if (above->inputs[0] != y || left->inputs[0] != x || at.LoneFloat(zero) != 0 ||
+      at.LoneFloat(left->inputs[1]) != 0 || !IsPartOfSpectrum(at, y)) {
+    return;
+  }
+  const ValueId phase = at.Add("Where", at.node().inputs);
+  const ValueId on_axis =
+      at.Add("Where", {at.input(0), at.AddScalar(std::numbers::pi_v<float>, x), zero});
+  at.Finish("Where", {at.Add("Equal", {y, zero}), on_axis, phase});
+}
 
 void RegisterSignalOps() {
   RegisterOp(
       {.name = "STFT", .inputs = {2, 4}, .attributes = {{"onesided", 1}}, .prepare = PrepareStft});
-  RegisterOp({.name = "_Random",
-              .attributes = {{"normal", 0}, {"seed", 1.0f}, {"a", 0.0f}, {"b", 1.0f}},
-              .prepare = PrepareRandom});
+  RegisterOp(
+      {.name = "_Random",
+       .attributes = {{"normal", 0}, {"stream", 0}, {"seed", Floats()}, {"a", 0.0f}, {"b", 1.0f}},
+       .prepare = PrepareRandom,
+       .is_random = true});
 }
 
 }  // namespace aliquot::ops

@@ -8,7 +8,7 @@
 #include "ops/tensor/arguments.h"
 #include "ops/tensor/chunks.h"
 #include "ops/tensor/combine.h"
-#include "runtime/state/undo_log.h"
+#include "runtime/state/carried_state.h"
 
 namespace aliquot::ops {
 namespace {
@@ -181,13 +181,13 @@ Kernel ScatterKernel(const Selection& selection, Update update) {
     ALIQUOT_ASSIGN_OR_RETURN(Tensor * y, context.AllocateOutput(0));
     const std::byte* x = context.input(0).raw();
     if (y->raw() != x) {
-      internal::UndoLog::BeforeWriting(y->raw(), y->bytes());
+      internal::CarriedState::BeforeWriting(context, y->raw(), y->bytes());
       std::memcpy(y->raw(), x, y->bytes());
       context.RecordCopy(y->bytes(), refusal);
     }
     const auto scatter = [&, chunk = selection.chunk](int64_t tuple, std::span<int64_t> positions) {
       for (const int64_t position : positions) {
-        internal::UndoLog::BeforeWriting(y->raw() + position * chunk, chunk);
+        internal::CarriedState::BeforeWriting(context, y->raw() + position * chunk, chunk);
         update(context.input(2).raw() + tuple++ * chunk, chunk, y->raw() + position * chunk);
       }
     };
@@ -279,7 +279,8 @@ void RegisterIndexing() {
               .inputs = {3},
               .attributes = {{"reduction", "none"}},
               .forwards = {{0, 0}},
-              .prepare = PrepareScatterND});
+              .prepare = PrepareScatterND,
+              .updates_in_place = true});
 }
 
 }  // namespace aliquot::ops

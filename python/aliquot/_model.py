@@ -168,7 +168,7 @@ class Model:
         if state is None:
             step = self._step(feeds, out=buffers, report=True)
         else:
-            with state._lock:
+            with state._turn:
                 step = self._step(feeds, out=buffers, report=True, state=state._state)
         outputs = Outputs(zip(names, step["outputs"], strict=True))
         if out:

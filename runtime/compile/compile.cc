@@ -6,16 +6,16 @@
 #include "runtime/compile/instruction.h"
 #include "runtime/compile/schedule.h"
 #include "runtime/compile/sharing.h"
-#include "runtime/execute/body.h"
 
 namespace aliquot::internal {
 namespace {
 
-absl::StatusOr<std::vector<Instruction>> MakeInstructions(const Graph& graph, int threads) {
+absl::StatusOr<std::vector<Instruction>> MakeInstructions(const Graph& graph,
+                                                          const Context& context) {
   std::vector<Instruction> instructions;
   instructions.reserve(graph.nodes.size());
   for (const Node& node : graph.nodes) {
-    ALIQUOT_ASSIGN_OR_RETURN(PreparedNode prepared, PreparedNode::Make(graph, node, threads));
+    ALIQUOT_ASSIGN_OR_RETURN(PreparedNode prepared, PreparedNode::Make(graph, node, context));
     for (const Result& result :
          instructions.emplace_back(MakeInstruction(graph, node, std::move(prepared))).outputs) {
       if (result.value == kNoValue) continue;
@@ -194,7 +194,7 @@ void AssignSlots(Program& program) {
   for (Operand& output : program.outputs) output.slot = slot_of[output.value];
 }
 
-absl::Status ArenaPastLimit(const Program& program, const Sharing& sharing, size_t limit) {
+std::string DescribePlannedPeak(const Program& program, const Sharing& sharing) {
   const auto peak = std::ranges::max_element(sharing.live_bytes) - sharing.live_bytes.begin();
   // Of the values that share a cell in turn, the last that is made by then.
   absl::flat_hash_map<const Cell*, std::string> names;
@@ -209,19 +209,17 @@ absl::Status ArenaPastLimit(const Program& program, const Sharing& sharing, size
     if (cell.born > peak || cell.dies < peak || sharing.output_of.contains(cell.group)) continue;
     holders.emplace_back(cell.bytes(), names.contains(&cell) ? names[&cell] : "");
   }
-  return PastMemoryLimit(program.arena_bytes, limit, *program.instructions[peak].node,
-                         std::move(holders));
+  return DescribePeak(*program.instructions[peak].node, std::move(holders));
 }
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Program>> Compile(Graph source, const ModelOptions& options,
+absl::StatusOr<std::unique_ptr<Program>> Compile(Graph source, const Context& context,
                                                  size_t free_bytes) {
-  const BodyOptions bodies(options);
+  const ModelOptions& options = *context.options;
   auto program = std::make_unique<Program>();
   const Graph& graph = program->graph = std::move(source);
-  ALIQUOT_ASSIGN_OR_RETURN(std::vector<Instruction> instructions,
-                           MakeInstructions(graph, options.threads));
+  ALIQUOT_ASSIGN_OR_RETURN(std::vector<Instruction> instructions, MakeInstructions(graph, context));
   std::vector<Instruction*> ordered = InOrder(instructions, BestOrder(graph, instructions).order);
   program->instructions.reserve(ordered.size());
   for (Instruction*& instruction : ordered) {
@@ -237,7 +235,7 @@ absl::StatusOr<std::unique_ptr<Program>> Compile(Graph source, const ModelOption
   }
   program->arena_bytes = arena.bytes;
   if (options.memory_limit && program->arena_bytes > *options.memory_limit) {
-    return ArenaPastLimit(*program, sharing, *options.memory_limit);
+    program->peak = DescribePlannedPeak(*program, sharing);
   }
   MakeRegions(sharing, arena, *program);
   AssignSlots(*program);
@@ -245,7 +243,7 @@ absl::StatusOr<std::unique_ptr<Program>> Compile(Graph source, const ModelOption
 }
 
 absl::StatusOr<std::vector<size_t>> PlaceAgain(Program& program, const ModelOptions& options,
-                                               const Allowance& allowance, bool spare_room) {
+                                               const Allowance& allowance) {
   std::vector<Instruction*> ordered;
   ordered.reserve(program.instructions.size());
   for (Instruction& instruction : program.instructions) {
@@ -262,7 +260,8 @@ absl::StatusOr<std::vector<size_t>> PlaceAgain(Program& program, const ModelOpti
   const auto too_large = [] { return absl::ResourceExhaustedError("it is too large uncut"); };
   const int64_t peak = Peak(sharing.live_bytes);
   if (std::cmp_greater(peak, allowance.uncut_bytes)) return too_large();
-  spare_room &= std::cmp_less_equal(WithSpareRoom(WithSpareRoom(peak)), allowance.free_bytes);
+  const bool spare_room =
+      std::cmp_less_equal(WithSpareRoom(WithSpareRoom(peak)), allowance.free_bytes);
   ArenaPlan arena;
   if (options.plan) {
     ALIQUOT_ASSIGN_OR_RETURN(arena, PlanGroups(sharing, allowance.free_bytes, spare_room));
@@ -282,8 +281,9 @@ absl::StatusOr<std::vector<size_t>> PlaceAgain(Program& program, const ModelOpti
   return rooms;
 }
 
-absl::StatusOr<MemoryProfile> ProfileMemory(const Graph& graph, int threads, bool plan) {
-  ALIQUOT_ASSIGN_OR_RETURN(std::vector<Instruction> instructions, MakeInstructions(graph, threads));
+absl::StatusOr<MemoryProfile> ProfileMemory(const Graph& graph, const Context& context, bool plan) {
+  ALIQUOT_RETURN_IF_ERROR(context.CheckStop());
+  ALIQUOT_ASSIGN_OR_RETURN(std::vector<Instruction> instructions, MakeInstructions(graph, context));
   MemoryProfile profile = BestOrder(graph, instructions);
   if (!plan) return profile;
   std::vector<Operand> outputs = MakeOutputs(graph);
@@ -294,18 +294,15 @@ absl::StatusOr<MemoryProfile> ProfileMemory(const Graph& graph, int threads, boo
   return profile;
 }
 
-absl::Status PastMemoryLimit(size_t needed, size_t limit, const Node& node,
-                             std::vector<std::pair<size_t, std::string>> holders) {
+std::string DescribePeak(const Node& node, std::vector<std::pair<size_t, std::string>> holders) {
   constexpr size_t kNamed = 8;
   std::ranges::sort(holders, std::greater<>());
-  std::string message =
-      Text("the step needs at least ", needed, " bytes, past the memory limit of ", limit,
-           ". Live at node '", node.name, "' (", node.op, "):");
+  std::string message = Text("Live at node '", node.name, "' (", node.op, "):");
   for (const auto& [bytes, name] : std::span(holders).first(std::min(kNamed, holders.size()))) {
     message += Text("\n  ", bytes, " bytes  ", name.empty() ? "(scratch)" : name);
   }
   if (holders.size() > kNamed) message += Text("\n  and ", holders.size() - kNamed, " smaller");
-  return absl::ResourceExhaustedError(message);
+  return message;
 }
 
 }  // namespace aliquot::internal

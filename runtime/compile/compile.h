@@ -5,14 +5,14 @@
 #include <string>
 #include <vector>
 
-#include "aliquot/runtime/model.h"
 #include "runtime/compile/program.h"
+#include "runtime/graph/context.h"
 
 namespace aliquot::internal {
 
-// Orders the nodes, decides what they share and plans the arena. Fails with kResourceExhausted if
-// the arena is past the memory limit. The search ends at the first plan within `free_bytes`.
-absl::StatusOr<std::unique_ptr<Program>> Compile(Graph graph, const ModelOptions& options,
+// Orders the nodes, decides what they share and plans the arena, which may be past any limit. The
+// search ends at the first plan within `free_bytes`.
+absl::StatusOr<std::unique_ptr<Program>> Compile(Graph graph, const Context& context,
                                                  size_t free_bytes = 0);
 
 // How large an arena may be, for a quicker plan.
@@ -22,10 +22,10 @@ struct Allowance {
 };
 
 // Decides the sharing and the offsets of a program whose instructions have changed, in the order
-// that it has. With `spare_room`, lone tensors get room to grow if the allowance has it. Gives the
+// that it has. Lone tensors get room to grow if the allowance has it. Gives the
 // room of each region, or fails with kResourceExhausted if the program would have to be cut.
 absl::StatusOr<std::vector<size_t>> PlaceAgain(Program& program, const ModelOptions& options,
-                                               const Allowance& allowance, bool spare_room);
+                                               const Allowance& allowance);
 
 // What a graph would need with all sharing on: how a pass judges a rewrite.
 struct MemoryProfile {
@@ -34,11 +34,10 @@ struct MemoryProfile {
   int64_t peak_bytes = 0;
   int64_t arena_bytes = 0;  // Only if `plan` is asked for.
 };
-absl::StatusOr<MemoryProfile> ProfileMemory(const Graph& graph, int threads, bool plan = false);
+absl::StatusOr<MemoryProfile> ProfileMemory(const Graph& graph, const Context& context,
+                                            bool plan = false);
 
-// The error for a step that needs more than its limit. `holders` has a size and a name for each
-// tensor that is live while `node` runs.
-absl::Status PastMemoryLimit(size_t needed, size_t limit, const Node& node,
-                             std::vector<std::pair<size_t, std::string>> holders);
+// For a refusal. `holders` has a size and a name for each tensor that is live while `node` runs.
+std::string DescribePeak(const Node& node, std::vector<std::pair<size_t, std::string>> holders);
 
 }  // namespace aliquot::internal

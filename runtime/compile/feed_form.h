@@ -5,7 +5,7 @@
 #include <optional>
 #include <span>
 
-#include "aliquot/scoped/tensor.h"
+#include "aliquot/runtime/graph.h"
 
 namespace aliquot::internal {
 
@@ -20,17 +20,18 @@ inline bool HaveSameContents(const Tensor& a, const Tensor& b) {
 }
 
 struct FeedForm {
-  std::optional<Shape> shape;  // Absent if nothing reads the input.
-  Tensor contents;             // Null unless a shape depends on them. Never written.
+  std::optional<TensorType> type;  // Absent if nothing reads the input.
+  Tensor contents;                 // Null unless a shape depends on them. Never written.
 
   bool operator==(const FeedForm& other) const {
-    return shape == other.shape && HaveSameContents(contents, other.contents);
+    return type == other.type && HaveSameContents(contents, other.contents);
   }
 };
 
 // `bound` says that shapes depend on the feed's contents.
 inline FeedForm FormOf(const Tensor& feed, bool bound) {
-  return {feed.shape(), bound && feed.elements() <= kMaxBoundElements ? feed : Tensor()};
+  return {TensorType{feed.dtype(), feed.shape()},
+          bound && feed.elements() <= kMaxBoundElements ? feed : Tensor()};
 }
 
 }  // namespace aliquot::internal

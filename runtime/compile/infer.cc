@@ -3,7 +3,8 @@
 #include <algorithm>
 
 #include "runtime/compile/journal.h"
-#include "runtime/execute/step.h"
+#include "runtime/compile/planner.h"
+#include "runtime/graph/inline_branch.h"
 #include "runtime/graph/prepare.h"
 
 namespace aliquot::internal {
@@ -13,16 +14,46 @@ constexpr size_t kLeastSpentBytes = size_t{8} << 20;
 
 class Inference {
  public:
-  Inference(Graph& graph, int threads, Journal* journal)
-      : graph_(graph), threads_(threads), journal_(journal), readers_(graph.values.size()) {
-    for (const Node& node : graph.nodes) {
+  Inference(Graph& graph, const Context& context, Journal* journal)
+      : graph_(graph), context_(context), journal_(journal) {
+    CountReaders(0);
+    for (const ValueId value : graph.outputs) ++readers_[value];
+    for (const GraphInput& input : graph.inputs)
+      is_plan_ |= graph.values[input.value].type.has_value();
+  }
+
+  // The nodes from `first` on, as they are now.
+  absl::Status VisitFrom(size_t first) {
+    for (size_t index = first, end = graph_.nodes.size(); index < end; ++index) {
+      Node& node = graph_.nodes[index];
+      ALIQUOT_RETURN_IF_ERROR(IsDecided(node) ? Inline(index) : Visit(node));
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  void CountReaders(size_t first_node) {
+    readers_.resize(graph_.values.size());
+    for (const Node& node : std::span(graph_.nodes).subspan(first_node)) {
       for (const ValueId value : node.inputs) {
         if (value != kNoValue) ++readers_[value];
       }
     }
-    for (const ValueId value : graph.outputs) ++readers_[value];
-    for (const GraphInput& input : graph.inputs)
-      is_plan_ |= graph.values[input.value].type.has_value();
+  }
+
+  bool IsDecided(const Node& node) const {
+    return node.bodies.size() == 2 && FindOp(node.op)->chooses_body &&
+           graph_.values[node.inputs[0]].constant.values<bool>().size() == 1;
+  }
+
+  absl::Status Inline(size_t index) {
+    const ValueId condition = graph_.nodes[index].inputs[0];
+    if (journal_ != nullptr) journal_->Pin(graph_, condition);
+    for (const ValueId value : graph_.nodes[index].inputs) --readers_[value];
+    const size_t first = graph_.nodes.size();
+    InlineBranch(graph_, index, *graph_.values[condition].constant.data<bool>());
+    CountReaders(first);
+    return VisitFrom(first);
   }
 
   // A folded output leaves its node, so that a node with none left is pruned.
@@ -31,7 +62,7 @@ class Inference {
     const auto is_typed = [&](ValueId id) { return id == kNoValue || graph_.values[id].type; };
     if (!foldable && std::ranges::all_of(node.outputs, is_typed)) return absl::OkStatus();
 
-    ALIQUOT_ASSIGN_OR_RETURN(PreparedNode prepared, PreparedNode::Make(graph_, node, threads_));
+    ALIQUOT_ASSIGN_OR_RETURN(PreparedNode prepared, PreparedNode::Make(graph_, node, context_));
     if (prepared.deferred) return absl::OkStatus();
     const bool folds = foldable && (!is_plan_ || IsSmallEnoughForPlan(prepared));
     if (journal_ != nullptr && (folds || GivesNewType(node, prepared))) {
@@ -47,11 +78,9 @@ class Inference {
     return absl::OkStatus();
   }
 
- private:
   bool IsFoldable(const Node& node) const {
     const auto is_known = [&](ValueId id) { return id == kNoValue || graph_.values[id].constant; };
-    return node.after.empty() && std::ranges::all_of(node.inputs, is_known) &&
-           !FindOp(node.op)->has_side_effects;
+    return std::ranges::all_of(node.inputs, is_known) && IsPure(node);
   }
 
   bool GivesNewType(const Node& node, const PreparedNode& prepared) const {
@@ -88,7 +117,8 @@ class Inference {
     }
     growth_ -= static_cast<int64_t>(prepared.scratch_bytes);
     if (!node.inputs.empty() && IsSpent(node.inputs[0])) node.attributes.Set(kSpentNote, 1);
-    ALIQUOT_ASSIGN_OR_RETURN(std::vector<Tensor> results, Step::Evaluate(graph_, node, threads_));
+    ALIQUOT_ASSIGN_OR_RETURN(std::vector<Tensor> results,
+                             context_.planner->Evaluate(graph_, node, context_));
     for (size_t i = 0; i < node.outputs.size(); ++i) {
       if (node.outputs[i] != kNoValue) MakeConstant(node, i, std::move(results[i]));
     }
@@ -104,7 +134,7 @@ class Inference {
   }
 
   Graph& graph_;
-  const int threads_;
+  const Context& context_;
   Journal* const journal_;
   std::vector<int> readers_;
   bool is_plan_ = false;
@@ -119,10 +149,17 @@ bool IsSmallEnoughForPlan(const PreparedNode& prepared) {
   });
 }
 
-absl::Status InferAndFold(Graph& graph, int threads, Journal* journal) {
-  Inference inference(graph, threads, journal);
-  for (Node& node : graph.nodes) ALIQUOT_RETURN_IF_ERROR(inference.Visit(node));
-  return absl::OkStatus();
+absl::Status InferAndFold(Graph& graph, const Context& context, Journal* journal) {
+  return Inference(graph, context, journal).VisitFrom(0);
+}
+
+bool IsPure(const Node& node) {
+  const OpDef& op = *FindOp(node.op);
+  const auto has_pure_nodes = [](const auto& body) {
+    return std::ranges::all_of(body->nodes, IsPure);
+  };
+  return node.after.empty() && !op.has_side_effects && !op.is_random && !op.reads_state &&
+         std::ranges::all_of(node.bodies, has_pure_nodes);
 }
 
 }  // namespace aliquot::internal

@@ -1,7 +1,7 @@
 // Shape inference and constant folding.
 #pragma once
 
-#include "aliquot/runtime/graph.h"
+#include "runtime/graph/context.h"
 
 namespace aliquot::internal {
 
@@ -20,7 +20,11 @@ bool IsSmallEnoughForPlan(const PreparedNode& prepared);
 inline constexpr char kSpentNote[] = "_spent";
 
 // Gives a type to each value of a sorted and checked graph whose type follows from what is known,
-// and replaces each node whose inputs are all constant by its outputs. `journal` may be null.
-absl::Status InferAndFold(Graph& graph, int threads, Journal* journal = nullptr);
+// replaces each node whose inputs are all constant by its outputs, and puts a branch in the place
+// of its If once the condition is known. It leaves the graph unsorted. `journal` may be null.
+absl::Status InferAndFold(Graph& graph, const Context& context, Journal* journal);
+
+// Whether the node's outputs follow from its inputs, and nothing waits for it.
+bool IsPure(const Node& node);
 
 }  // namespace aliquot::internal

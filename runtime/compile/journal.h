@@ -1,4 +1,5 @@
-// What inference did to a graph for one set of shapes, so that it can be done again for another.
+// What inference did to a graph for one set of shapes, so that it can be done again for another,
+// and all that the passes read of those shapes.
 #pragma once
 
 #include <deque>
@@ -6,7 +7,7 @@
 
 #include <absl/container/flat_hash_map.h>
 
-#include "aliquot/runtime/graph.h"
+#include "runtime/compile/size_facts.h"
 
 namespace aliquot::internal {
 
@@ -18,40 +19,27 @@ struct Journal {
     bool folded = false;
   };
 
-  // While it lives, the calling thread's Settle keeps `journal` for `graph`, also where a pass
-  // calls it. `journal` may be null.
-  class Scope {
-   public:
-    Scope(const Graph& graph, Journal* journal);
-    ~Scope();
-    Scope(const Scope&) = delete;
-    Scope& operator=(const Scope&) = delete;
-
-   private:
-    friend struct Journal;
-
-    const Graph& graph_;
-    Journal* const journal_;
-    const Scope* const outer_;
-  };
-  static Journal* Of(const Graph& graph);  // Null if none is kept.
-
-  void Record(const Graph& graph, const Node& node, bool folded);
-  // Call these on a pruned graph, before and after it is folded.
-  void BeforeFolding(const Graph& graph);
-  void AfterFolding(const Graph& graph);
+  void Record(const Graph& graph, const Node& node, bool folded) {
+    entries.push_back({node, folded});
+    for (const ValueId value : node.inputs) Keep(graph, value);
+  }
+  // Holds on to the value's contents, if it has any, which pruning would drop.
+  void Keep(const Graph& graph, ValueId value) {
+    if (value != kNoValue && graph.values[value].constant) {
+      constants.try_emplace(value, graph.values[value].constant);
+    }
+  }
+  // Notes that a decision rests on all of a constant.
+  void Pin(const Graph& graph, ValueId value) {
+    Keep(graph, value);
+    pinned.push_back(value);
+  }
 
   std::deque<Entry> entries;
-  absl::flat_hash_map<ValueId, Tensor> constants;  // That the entries read.
-  // Constants that have fewer readers after some pass than before it. The pass may have built their
-  // contents into the graph, so the graph is good only while they stay the same.
-  std::vector<ValueId> absorbed;
-
- private:
-  std::vector<int> reads_;  // Of each constant, by the last settled graph.
+  absl::flat_hash_map<ValueId, Tensor> constants;
+  std::vector<ValueId> pinned;
+  SizeFacts facts;
+  bool pins_all = false;  // A pass had the whole graph in view, and changed it.
 };
-
-// Whether the node's types tell all that this input means, as they do for a Reshape's target.
-bool OnlyShapesOutput(const Graph& graph, const Node& node, size_t input);
 
 }  // namespace aliquot::internal

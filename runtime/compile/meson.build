@@ -3,7 +3,6 @@ runtime_sources += files(
   'compile.cc',
   'infer.cc',
   'instruction.cc',
-  'journal.cc',
   'open_ends.cc',
   'phases.cc',
   'plan_bytes.cc',
@@ -11,5 +10,6 @@ runtime_sources += files(
   'resizer.cc',
   'schedule.cc',
   'sharing.cc',
+  'size_facts.cc',
   'specialize.cc',
 )

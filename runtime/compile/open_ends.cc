@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "runtime/compile/feed_form.h"
+#include "runtime/compile/infer.h"
 #include "runtime/graph/graph_index.h"
 #include "runtime/graph/prepare.h"
 
@@ -23,10 +24,7 @@ std::vector<bool> FollowFromSmallInputs(const Graph& graph) {
     return id == kNoValue || follows[id] || graph.values[id].constant;
   };
   for (const Node& node : graph.nodes) {
-    if (!node.after.empty() || FindOp(node.op)->has_side_effects ||
-        !std::ranges::all_of(node.inputs, is_known)) {
-      continue;
-    }
+    if (!std::ranges::all_of(node.inputs, is_known) || !IsPure(node)) continue;
     for (const ValueId output : node.outputs) {
       if (output != kNoValue) follows[output] = IsSmallEnoughToBind(graph.values[output]);
     }
@@ -49,7 +47,7 @@ std::vector<ValueId> AwaitedBy(const Graph& graph, const Node& node, int first) 
 
 }  // namespace
 
-OpenEnds FindOpenEnds(const Graph& graph, int threads) {
+OpenEnds FindOpenEnds(const Graph& graph, const Context& context) {
   const auto is_typed = [&](ValueId id) { return id == kNoValue || graph.values[id].type; };
   const auto is_open = [&](const Node& node) {
     return !std::ranges::all_of(node.outputs, is_typed) &&
@@ -63,7 +61,7 @@ OpenEnds FindOpenEnds(const Graph& graph, int threads) {
   std::vector<bool> wanted(graph.values.size());
   for (const Node& node : graph.nodes) {
     if (!is_open(node)) continue;
-    const absl::StatusOr<PreparedNode> prepared = PreparedNode::Make(graph, node, threads);
+    const absl::StatusOr<PreparedNode> prepared = PreparedNode::Make(graph, node, context);
     const int awaited = prepared.ok() ? prepared->awaited : -1;
     if (awaited >= 0 && IsSmallEnoughToBind(graph.values[node.inputs[awaited]])) {
       for (const ValueId value : AwaitedBy(graph, node, awaited)) {

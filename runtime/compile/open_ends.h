@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "aliquot/runtime/graph.h"
+#include "runtime/graph/context.h"
 
 namespace aliquot::internal {
 
@@ -16,6 +16,6 @@ struct OpenEnds {
 };
 
 // Of a settled graph, whose inputs have types.
-OpenEnds FindOpenEnds(const Graph& graph, int threads);
+OpenEnds FindOpenEnds(const Graph& graph, const Context& context);
 
 }  // namespace aliquot::internal

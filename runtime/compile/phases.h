@@ -1,40 +1,65 @@
 // Runs the registered passes.
 #pragma once
 
-#include <set>
-
 #include "aliquot/runtime/pass.h"
+#include "runtime/graph/context.h"
+
+namespace aliquot::ops {
+class Rewriter;
+}
 
 namespace aliquot::internal {
 
+struct Journal;
+
+// All that a pass is given. It sees sizes and constants only through a Rewriter, which records each
+// that is read, or through graph(), which counts as reading them all. Valid during the call only.
+class PassInput {
+ public:
+  PassInput(Graph& graph, const Context& context, Journal* journal = nullptr)
+      : graph_(graph), context_(context), journal_(journal) {}
+
+  const Context& context() const { return context_; }
+  const std::vector<Node>& nodes() const { return graph_.nodes; }
+  size_t value_count() const { return graph_.values.size(); }
+  Graph& graph() {
+    has_read_all_ = true;
+    return graph_;
+  }
+  bool has_read_all() const { return has_read_all_; }
+
+ private:
+  friend class ops::Rewriter;
+
+  Graph& graph_;
+  const Context& context_;
+  Journal* const journal_;
+  bool has_read_all_ = false;
+};
+
+// As Pass, which becomes one of these.
+struct RegisteredPass {
+  std::string name;
+  Phase phase = Phase::kLower;
+  int order = 0;
+  std::function<absl::Status(PassInput&)> run;
+};
+bool AddPass(RegisteredPass pass);
+
+// Of all that a pass may change in it.
+size_t HashOfNode(const Node& node);
+
 // Sorts, prunes, checks, infers types and folds constants: what happens between two passes.
-absl::Status Settle(Graph& graph, int threads);
+absl::Status Settle(Graph& graph, const Context& context, Journal* journal = nullptr);
 
-// Runs the phase's passes, and leaves the graph settled.
-absl::Status RunPhase(Phase phase, Graph& graph, const ModelOptions& options);
+// Runs the phase's passes, and leaves the graph settled. It must be so before, but for kLower.
+absl::Status RunPhase(Phase phase, Graph& graph, const Context& context,
+                      Journal* journal = nullptr);
 
-// Whether every pass that sees shapes says so.
-bool PassesHoldForOtherSizes();
+// In the order in which they run.
+std::vector<RegisteredPass> AllPasses();
 
 // Those of kLower and kSimplify, in order.
 std::string NamesOfLoadPasses();
-
-// In the order in which they run.
-std::vector<Pass> AllPasses();
-
-using PassNames = std::set<std::string>;
-
-// While it lives, the calling thread skips all other passes, in nested graphs too. `names` must
-// outlive it.
-class OnlyPasses {
- public:
-  explicit OnlyPasses(const PassNames& names);
-  ~OnlyPasses();
-  OnlyPasses(const OnlyPasses&) = delete;
-  OnlyPasses& operator=(const OnlyPasses&) = delete;
-
- private:
-  const PassNames* const outer_;
-};
 
 }  // namespace aliquot::internal

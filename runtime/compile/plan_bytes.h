@@ -12,7 +12,7 @@ class PlanBytes {
   // The constants of `source`, from which the plan was made, are not the plan's.
   explicit PlanBytes(const Graph& source);
 
-  void Add(const Program& program);  // Not the bodies that it runs, which the CodeCache counts.
+  void Add(const Program& program);  // Not the bodies that it runs.
   void Add(const Node& node);
   void Add(const Tensor& constant);  // Once for each storage.
   void AddBlockOf(size_t bytes);

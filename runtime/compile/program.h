@@ -4,6 +4,7 @@
 
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "aliquot/runtime/kernel.h"
@@ -91,6 +92,13 @@ struct Program {
   std::vector<Operand> outputs;
   int slot_count = 0;
   size_t arena_bytes = 0;
+  size_t output_bytes = 0;  // Of those whose types are known.
+  size_t plan_bytes = 0;    // That the plan itself keeps, with its bodies.
+  bool is_open = false;     // It or a body takes tensors from the heap, as many as running tells.
+  // Why shapes are still unknown: small inputs whose contents would tell, and computed values.
+  std::vector<size_t> awaited_inputs;
+  bool awaits_values = false;
+  std::string peak;  // What is live there, if the arena is past the limit that it was for.
 };
 
 }  // namespace aliquot::internal

@@ -46,7 +46,8 @@ class RepeatFinder {
       if (alike != nullptr && original == nullptr) alike->push_back(&kept.back().node);
     }
     journal_.entries = std::move(kept);
-    for (ValueId& value : journal_.absorbed) Redirect(value);
+    for (ValueId& value : journal_.pinned) Redirect(value);
+    journal_.facts.Close([&](ValueId& value) { Redirect(value); });
   }
 
  private:
@@ -73,7 +74,11 @@ class RepeatFinder {
     if (value != kNoValue && facts_[value].is_dropped) value = facts_[value].original;
   }
 
-  // One value for all that are equal now, and stay so under any resizing that succeeds.
+  bool MayChange(ValueId value) const {
+    return facts_[value].writers > 0 || facts_[value].is_input;
+  }
+
+  // One value for all that are equal now, and are likely to stay so.
   ValueId StandIn(ValueId value) {
     if (value == kNoValue) return value;
     const Facts& facts = facts_[value];
@@ -81,7 +86,7 @@ class RepeatFinder {
     const Tensor& constant =
         noted != journal_.constants.end() ? noted->second : graph_.values[value].constant;
     const std::optional<TensorType>& type = graph_.values[value].type;
-    const bool may_change = facts.writers > 0 || facts.is_input;
+    const bool may_change = MayChange(value);
     const bool by_likeness =
         constant ? !may_change && constant.elements() <= kMaxBoundElements : may_change;
     if (!type || !by_likeness) return facts.original != kNoValue ? facts.original : value;
@@ -107,6 +112,14 @@ class RepeatFinder {
   bool Repeat(const Node& node, const Node& original) {
     const bool goes = std::ranges::none_of(
         node.outputs, [&](ValueId value) { return value != kNoValue && facts_[value].is_used; });
+    for (size_t i = 0; goes && i < node.inputs.size(); ++i) {
+      const ValueId own = node.inputs[i], other = original.inputs[i];
+      if (own == other || !(MayChange(own) || MayChange(other))) continue;
+      using Term = SizeFacts::Term;
+      const bool is_constant = journal_.constants.contains(own);
+      SizeFacts& facts = journal_.facts;
+      facts.Rely(facts.Add({is_constant ? Term::kSameContents : Term::kSameType, own, other}), 1);
+    }
     for (size_t i = 0; i < node.outputs.size(); ++i) {
       const ValueId value = node.outputs[i];
       if (value == kNoValue) continue;

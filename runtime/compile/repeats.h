@@ -7,8 +7,8 @@
 namespace aliquot::internal {
 
 // Drops each entry that does what an earlier one does, unless `planned` uses its outputs. Later
-// entries then read the earlier one's. Tensors of one type count as the same, which holds because a
-// Resizer checks that sizes that were equal still are. `source` is the graph before it was planned.
+// entries then read the earlier one's, and the journal's last facts are that their inputs are
+// alike. `source` is the graph before it was planned.
 void DropRepeats(Journal& journal, const Graph& planned, const Graph& source);
 
 }  // namespace aliquot::internal

@@ -1,39 +1,14 @@
 #include "runtime/compile/resizer.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "runtime/compile/infer.h"
 #include "runtime/compile/instruction.h"
-#include "runtime/execute/step.h"
+#include "runtime/compile/planner.h"
 
 namespace aliquot::internal {
 namespace {
-
-// What each size of the first shapes has become.
-class SizeMapping {
- public:
-  struct Image {
-    int64_t size;
-    int axes = 0;
-  };
-
-  // False if the shapes are not alike, or contradict those that came before.
-  bool Add(const Shape& first, const Shape& now) {
-    if (first.size() != now.size()) return false;
-    for (size_t axis = 0; axis < first.size(); ++axis) {
-      if (std::min<int64_t>(first[axis], 2) != std::min<int64_t>(now[axis], 2)) return false;
-      Image& image = images_.try_emplace(first[axis], Image{now[axis]}).first->second;
-      if (image.size != now[axis]) return false;
-      ++image.axes;
-    }
-    return true;
-  }
-
-  const absl::flat_hash_map<int64_t, Image>& images() const { return images_; }
-
- private:
-  absl::flat_hash_map<int64_t, Image> images_;
-};
 
 bool DoTheSame(const Node& a, const Node& b) {
   return a.op == b.op && a.inputs == b.inputs && a.outputs == b.outputs && a.layout == b.layout &&
@@ -48,16 +23,15 @@ size_t BytesOfResult(const Result& result) { return result.type ? result.type->b
 
 }  // namespace
 
-Resizer::Resizer(Program& program, Journal journal, const Graph& source,
-                 std::span<const FeedForm> forms)
+Resizer::Resizer(Program& program, Journal journal, const Graph& source)
     : program_(program),
       graph_(program.graph),
-      first_forms_(forms.begin(), forms.end()),
-      tracked_(graph_.values.size()) {
+      facts_(std::move(journal.facts)),
+      pinned_(graph_.values.size()) {
   inputs_.reserve(source.inputs.size());
   for (const GraphInput& input : source.inputs) inputs_.push_back(input.value);
   for (auto& [value, tensor] : journal.constants) graph_.values[value].constant = std::move(tensor);
-  for (const ValueId value : journal.absorbed) tracked_[value].absorbed = true;
+  for (const ValueId value : journal.pinned) pinned_[value] = true;
   ListTasks(journal);
   IndexTasks();
   rooms_.reserve(program.regions.size());
@@ -70,7 +44,6 @@ void Resizer::ListTasks(Journal& journal) {
   for (Instruction& instruction : program_.instructions) {
     const ValueId output = AnyOutputOf(*instruction.node);
     if (output != kNoValue) maker[output] = &instruction;
-    leaves_tensors_unplanned_ |= instruction.deferred || !instruction.node->bodies.empty();
   }
   std::vector<bool> listed(program_.instructions.size());
   for (auto& [node, folded] : journal.entries) {
@@ -95,16 +68,11 @@ void Resizer::IndexTasks() {
   std::vector<std::pair<ValueId, int>> pairs;
   for (int index = 0; index < std::ssize(tasks_); ++index) {
     const Task& task = tasks_[index];
-    for (size_t i = 0; i < task.node->inputs.size(); ++i) {
-      const ValueId value = task.node->inputs[i];
-      if (value == kNoValue) continue;
-      pairs.emplace_back(value, index);
-      tracked_[value].compared |= !task.folded && !OnlyShapesOutput(graph_, *task.node, i);
+    for (const ValueId value : task.node->inputs) {
+      if (value != kNoValue) pairs.emplace_back(value, index);
     }
     for (const ValueId value : task.node->outputs) {
-      if (value == kNoValue || task.folded) continue;
-      if (!task.defines) pairs.emplace_back(value, index);
-      tracked_[value].compared |= !graph_.values[value].constant;
+      if (value != kNoValue && !task.defines) pairs.emplace_back(value, index);
     }
   }
   std::ranges::sort(pairs);
@@ -114,50 +82,29 @@ void Resizer::IndexTasks() {
     ++first_listener_[value + 1];
     listeners_.push_back(task);
   }
-  for (size_t value = 0; value < graph_.values.size(); ++value) {
-    first_listener_[value + 1] += first_listener_[value];
-    if (!tracked_[value].compared || !graph_.values[value].type) continue;
-    for (const int64_t size : graph_.values[value].type->shape) ++first_size_counts_[size];
-  }
+  std::partial_sum(first_listener_.begin(), first_listener_.end(), first_listener_.begin());
 }
 
-bool Resizer::MayServe(std::span<const FeedForm> forms) const {
-  SizeMapping mapping;
-  for (size_t i = 0; i < forms.size(); ++i) {
-    const FeedForm& first = first_forms_[i];
-    if (first.shape.has_value() != forms[i].shape.has_value() ||
-        !first.contents != !forms[i].contents ||
-        (first.shape && !mapping.Add(*first.shape, *forms[i].shape)) ||
-        (tracked_[inputs_[i]].absorbed && first != forms[i])) {
-      return false;
-    }
-  }
-  return true;
-}
-
-Resizer::Outcome Resizer::Resize(std::span<const FeedForm> forms, const ModelOptions& options,
+Resizer::Outcome Resizer::Resize(std::span<const FeedForm> forms, const Context& context,
                                  const Allowance& allowance) {
   for (size_t i = 0; i < forms.size(); ++i) {
-    if (!forms[i].shape) continue;
-    const DType dtype = graph_.inputs[i].dtype;
-    const bool set = forms[i].contents ? SetConstant(inputs_[i], forms[i].contents, Layout::kPlain)
-                                       : ByteSize(dtype, *forms[i].shape).ok() &&
-                                             SetType(inputs_[i], {dtype, *forms[i].shape});
+    const auto& [type, contents] = forms[i];
+    if (!type) continue;
+    const bool set = contents
+                         ? SetConstant(inputs_[i], contents, type->layout)
+                         : ByteSize(type->dtype, type->shape).ok() && SetType(inputs_[i], *type);
     if (!set) return Outcome::kUnlike;
   }
   for (size_t task = 0; task < tasks_.size(); ++task) {
-    if (std::exchange(dirty_[task], 0) != 0 && !Redo(tasks_[task], options.threads)) {
-      return Outcome::kUnlike;
-    }
+    if (dirty_[task] == 0) continue;
+    if (!Redo(tasks_[task], context)) return Outcome::kUnlike;
+    dirty_[task] = 0;
   }
-  if (!SizesAreAlike()) return Outcome::kUnlike;
-  // Under a limit, what the arena does not need may be needed outside it.
-  const bool spares_room = !options.memory_limit || !leaves_tensors_unplanned_;
+  if (!facts_.HoldFor(graph_)) return Outcome::kUnlike;
+  const ModelOptions& options = *context.options;
   const bool fits = program_.arena_bytes <= options.memory_limit.value_or(program_.arena_bytes);
-  if (placed_ && spares_room && fits) return Outcome::kResized;
-  absl::StatusOr<std::vector<size_t>> rooms =
-      PlaceAgain(program_, options, {allowance.uncut_bytes, spares_room ? allowance.free_bytes : 0},
-                 spares_room);
+  if (placed_ && fits) return Outcome::kResized;
+  absl::StatusOr<std::vector<size_t>> rooms = PlaceAgain(program_, options, allowance);
   placed_ = rooms.ok();
   if (!placed_) return Outcome::kTooLarge;
   rooms_ = *std::move(rooms);
@@ -173,10 +120,8 @@ void Resizer::Touch(ValueId value) {
 bool Resizer::SetType(ValueId value, const TensorType& type) {
   std::optional<TensorType>& known = graph_.values[value].type;
   if (known == type) return true;
-  if (!known || known->dtype != type.dtype) return false;
-  if (tracked_[value].compared && !std::exchange(tracked_[value].moved, true)) {
-    first_shapes_.emplace_back(value, known->shape);
-  }
+  if (!known || known->dtype != type.dtype || known->shape.size() != type.shape.size())
+    return false;
   known = type;
   Touch(value);
   return true;
@@ -185,7 +130,7 @@ bool Resizer::SetType(ValueId value, const TensorType& type) {
 bool Resizer::SetConstant(ValueId value, Tensor tensor, Layout layout) {
   Tensor& known = graph_.values[value].constant;
   if (HaveSameContents(known, tensor)) return true;
-  if (tracked_[value].absorbed || !SetType(value, {tensor.dtype(), tensor.shape(), layout})) {
+  if (pinned_[value] || !SetType(value, {tensor.dtype(), tensor.shape(), layout})) {
     return false;
   }
   known = std::move(tensor);
@@ -193,13 +138,13 @@ bool Resizer::SetConstant(ValueId value, Tensor tensor, Layout layout) {
   return true;
 }
 
-bool Resizer::Redo(const Task& task, int threads) {
+bool Resizer::Redo(const Task& task, const Context& context) {
   const Node& node = *task.node;
-  absl::StatusOr<PreparedNode> prepared = PreparedNode::Make(graph_, node, threads);
+  absl::StatusOr<PreparedNode> prepared = PreparedNode::Make(graph_, node, context);
   if (!prepared.ok() || prepared->deferred) return false;
   if (task.folded) {
     if (!IsSmallEnoughForPlan(*prepared)) return false;
-    absl::StatusOr<std::vector<Tensor>> results = Step::Evaluate(graph_, node, threads);
+    absl::StatusOr<std::vector<Tensor>> results = context.planner->Evaluate(graph_, node, context);
     for (size_t i = 0; results.ok() && i < node.outputs.size(); ++i) {
       const ValueId value = node.outputs[i];
       if (value != kNoValue && !SetConstant(value, std::move((*results)[i]), node.layout)) {
@@ -278,26 +223,13 @@ bool Resizer::Fit(const Home& home, size_t before, size_t bytes) {
   return region.place != Place::kArena || bytes <= rooms_[home.region];
 }
 
-bool Resizer::SizesAreAlike() const {
-  SizeMapping mapping;
-  for (const auto& [value, first] : first_shapes_) {
-    if (!mapping.Add(first, graph_.values[value].type->shape)) return false;
-  }
-  // A size that has changed must have done so wherever it stood.
-  return std::ranges::all_of(mapping.images(), [&](const auto& entry) {
-    const auto& [first, image] = entry;
-    return image.size == first || image.axes == first_size_counts_.at(first);
-  });
-}
-
 void Resizer::Count(PlanBytes& bytes) const {
   for (const Node& node : removed_nodes_) bytes.Add(node);
   bytes.AddBlockOf(removed_nodes_.size() * sizeof(Node));
   bytes.AddBlock(tasks_);
   bytes.AddBlock(first_listener_);
   bytes.AddBlock(listeners_);
-  bytes.AddBlock(tracked_);
-  bytes.AddBlock(first_shapes_);
+  bytes.AddBlockOf(facts_.bytes());
   bytes.AddBlock(rooms_);
 }
 

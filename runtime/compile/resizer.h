@@ -1,9 +1,8 @@
 // Makes a program serve inputs of other sizes, without the passes and the search that made it.
 //
 // The journal is replayed, but only for nodes whose inputs have changed. What the passes decided
-// stands while the new sizes are like the first: those that were equal are still equal, 0 and 1
-// stay as they are, and no constant that a pass absorbed has changed. The order always stays. The
-// sharing and the offsets stay while each tensor fits its room, and are decided again otherwise.
+// stands while all that they read is the same. The order always stays. The sharing and the offsets
+// stay while each tensor fits its room, and are decided again otherwise.
 #pragma once
 
 #include <span>
@@ -22,16 +21,16 @@ class Resizer {
  public:
   enum class Outcome : uint8_t {
     kResized,
-    kTooLarge,  // The program cannot run until another call succeeds.
-    kUnlike,    // It is of no more use. Planning from scratch will report any error in the shapes.
+    // After these two the program cannot run, until another call succeeds.
+    kTooLarge,
+    kUnlike,  // Planning from scratch will report any error in the shapes.
   };
 
-  // `program` was made of `source` for `forms`, with `journal`. It must outlive the resizer.
-  Resizer(Program& program, Journal journal, const Graph& source, std::span<const FeedForm> forms);
+  // `program` was made of `source` with `journal`. It must outlive the resizer.
+  Resizer(Program& program, Journal journal, const Graph& source);
 
-  // A quick test on the inputs alone, which changes nothing. Resize needs it to pass.
-  bool MayServe(std::span<const FeedForm> forms) const;
-  Outcome Resize(std::span<const FeedForm> forms, const ModelOptions& options,
+  // `forms` have types and contents where those had that the program was made for.
+  Outcome Resize(std::span<const FeedForm> forms, const Context& context,
                  const Allowance& allowance);
 
   void Count(PlanBytes& bytes) const;
@@ -44,38 +43,29 @@ class Resizer {
     bool defines = false;  // Its outputs. Otherwise it must agree with the node that does.
     bool folded = false;
   };
-  struct Tracked {
-    bool absorbed = false;
-    bool compared = false;  // A pass may have compared its sizes with others.
-    bool moved = false;     // It is in `first_shapes_`.
-  };
 
   void ListTasks(Journal& journal);
   void IndexTasks();
   void Touch(ValueId value);
   bool SetType(ValueId value, const TensorType& type);
   bool SetConstant(ValueId value, Tensor tensor, Layout layout);
-  bool Redo(const Task& task, int threads);
+  bool Redo(const Task& task, const Context& context);
   void Update(Instruction& instruction, PreparedNode prepared);
   bool KeepsPlace(const Instruction& old, const Instruction& next, size_t output);
   bool Fit(const Home& home, size_t before, size_t bytes);
-  bool SizesAreAlike() const;
 
   Program& program_;
   Graph& graph_;
   std::vector<ValueId> inputs_;
-  std::vector<FeedForm> first_forms_;
+  SizeFacts facts_;
   std::deque<Node> removed_nodes_;
   std::vector<Task> tasks_;     // In an order in which they can run.
   std::vector<uint8_t> dirty_;  // By task.
   // The tasks to redo when value v changes are listeners_[first_listener_[v] ... [v + 1]).
   std::vector<int> first_listener_, listeners_;
-  std::vector<Tracked> tracked_;  // By value.
-  std::vector<std::pair<ValueId, Shape>> first_shapes_;
-  absl::flat_hash_map<int64_t, int> first_size_counts_;  // Over the axes of all compared values.
-  std::vector<size_t> rooms_;                            // By region.
+  std::vector<bool> pinned_;   // By value.
+  std::vector<size_t> rooms_;  // By region.
   bool placed_ = true;
-  bool leaves_tensors_unplanned_ = false;
 };
 
 }  // namespace aliquot::internal

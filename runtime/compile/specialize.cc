@@ -2,85 +2,100 @@
 
 #include <algorithm>
 
+#include "runtime/compile/open_ends.h"
 #include "runtime/compile/phases.h"
 #include "runtime/compile/repeats.h"
 
 namespace aliquot::internal {
 namespace {
 
-bool CanVary(const Graph& graph, std::span<const FeedForm> forms) {
-  for (size_t i = 0; i < forms.size(); ++i) {
-    const std::optional<Shape>& declared = graph.inputs[i].shape;
-    const bool is_free = !declared || std::ranges::count(*declared, kAnyDim) > 0;
-    if (forms[i].contents || (forms[i].shape && is_free)) return true;
-  }
-  return false;
-}
-
-absl::StatusOr<bool> IsSmallUncut(const Graph& graph, const ModelOptions& options, size_t bytes) {
+absl::StatusOr<bool> IsSmallUncut(const Graph& graph, const Context& context, size_t bytes) {
   if (bytes == 0) return false;
   ALIQUOT_ASSIGN_OR_RETURN(
       const MemoryProfile profile,
-      ProfileMemory(graph, options.threads, /*plan=*/options.memory_limit.has_value()));
+      ProfileMemory(graph, context, /*plan=*/context.options->memory_limit.has_value()));
   return std::cmp_less_equal(std::max(profile.peak_bytes, profile.arena_bytes), bytes);
+}
+
+size_t BytesKept(const Specialization& plan, const Graph& source) {
+  PlanBytes bytes(source);
+  if (plan.resizer) plan.resizer->Count(bytes);
+  bytes.Add(*plan.program);
+  return bytes.total();
 }
 
 }  // namespace
 
 absl::Status ApplyForms(Graph& graph, std::span<const FeedForm> forms) {
   for (size_t i = 0; i < forms.size(); ++i) {
-    if (!forms[i].shape) continue;
+    const auto& [type, contents] = forms[i];
+    if (!type) continue;
     GraphInput& input = graph.inputs[i];
     Value& value = graph.values[input.value];
     ALIQUOT_RETURN_IF_ERROR(
-        Annotate(ByteSize(input.dtype, *forms[i].shape).status(), "the input '", value.name, "'"));
-    value.type = TensorType{input.dtype, *forms[i].shape};
-    if (!forms[i].contents) continue;
-    value.constant = forms[i].contents;
+        Annotate(ByteSize(type->dtype, type->shape).status(), "the input '", value.name, "'"));
+    value.type = type;
+    if (!contents) continue;
+    value.constant = contents;
     // An input that nothing reads takes its place.
     input.value = graph.AddValue(value.name);
-    graph.values[input.value].type = TensorType{input.dtype, *forms[i].shape};
+    graph.values[input.value].type = type;
   }
   return absl::OkStatus();
 }
 
 absl::StatusOr<Specialization> Specialize(const Graph& source, std::span<const FeedForm> forms,
-                                          const ModelOptions& options, const Allowance& allowance) {
+                                          const Context& context, const Allowance& allowance,
+                                          bool may_vary) {
   Graph graph = source;
   ALIQUOT_RETURN_IF_ERROR(ApplyForms(graph, forms));
   Journal journal;
-  const bool passes_allow = PassesHoldForOtherSizes();
-  Journal* kept = passes_allow && CanVary(source, forms) ? &journal : nullptr;
-  const Journal::Scope scope(graph, kept);
-  ALIQUOT_RETURN_IF_ERROR(Settle(graph, options.threads));
+  Journal* const kept = may_vary ? &journal : nullptr;
+  ALIQUOT_RETURN_IF_ERROR(Settle(graph, context, kept));
   for (const Phase phase : {Phase::kFuse, Phase::kLayout}) {
-    ALIQUOT_RETURN_IF_ERROR(RunPhase(phase, graph, options));
+    ALIQUOT_RETURN_IF_ERROR(RunPhase(phase, graph, context, kept));
   }
-  Specialization made{.open_ends = FindOpenEnds(graph, options.threads)};
+  OpenEnds ends = FindOpenEnds(graph, context);
+  Specialization made;
   ALIQUOT_ASSIGN_OR_RETURN(const bool is_small,
-                           IsSmallUncut(graph, options, passes_allow ? allowance.uncut_bytes : 0));
+                           IsSmallUncut(graph, context, allowance.uncut_bytes));
   made.sought_cuts = !is_small;
-  if (!is_small) {
-    const auto sizes = [&] { return std::pair(graph.nodes.size(), graph.values.size()); };
-    const auto uncut = sizes();
-    ALIQUOT_RETURN_IF_ERROR(RunPhase(Phase::kCut, graph, options));
-    if (sizes() != uncut) kept = nullptr;
-  }
-  // This plan gives way to ones that know those contents, which may well need less.
-  ModelOptions limits = options;
-  if (!made.open_ends.inputs.empty() || !made.open_ends.values.empty()) limits.memory_limit.reset();
-  ALIQUOT_ASSIGN_OR_RETURN(made.program, Compile(std::move(graph), limits,
-                                                 options.memory_limit ? 0 : allowance.free_bytes));
-  made.program->source = &source;
-  PlanBytes bytes(source);
-  if (kept != nullptr) {
+  if (!is_small) ALIQUOT_RETURN_IF_ERROR(RunPhase(Phase::kCut, graph, context, kept));
+  const size_t free_bytes = context.options->memory_limit ? 0 : allowance.free_bytes;
+  ALIQUOT_ASSIGN_OR_RETURN(made.program, Compile(std::move(graph), context, free_bytes));
+  made.program->awaited_inputs = std::move(ends.inputs);
+  made.program->awaits_values = !ends.values.empty();
+  if (may_vary && !journal.pins_all) {
     DropRepeats(journal, made.program->graph, source);
-    made.resizer = std::make_unique<Resizer>(*made.program, std::move(journal), source, forms);
-    made.resizer->Count(bytes);
+    made.resizer = std::make_unique<Resizer>(*made.program, std::move(journal), source);
   }
-  bytes.Add(*made.program);
-  made.bytes = bytes.total();
+  made.bytes = BytesKept(made, source);
   return made;
+}
+
+absl::StatusOr<Specialization> CompileAsItIs(const Graph& source, const Context& context) {
+  Specialization made;
+  ALIQUOT_ASSIGN_OR_RETURN(made.program, Compile(source, context));
+  made.bytes = BytesKept(made, source);
+  return made;
+}
+
+void SumUp(Specialization& plan) {
+  Program& program = *plan.program;
+  program.output_bytes = 0;
+  for (const ValueId output : program.graph.outputs) {
+    if (const auto& type = program.graph.values[output].type) program.output_bytes += type->bytes();
+  }
+  program.plan_bytes = plan.bytes;
+  program.is_open = false;
+  for (const Instruction& instruction : program.instructions) {
+    program.is_open |=
+        instruction.deferred || (!instruction.node->bodies.empty() && instruction.bodies.empty());
+    for (const auto& body : instruction.bodies) {
+      program.plan_bytes += body->plan_bytes;
+      program.is_open |= body->is_open;
+    }
+  }
 }
 
 }  // namespace aliquot::internal

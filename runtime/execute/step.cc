@@ -4,30 +4,28 @@
 
 #include "runtime/compile/compile.h"
 #include "runtime/compile/instruction.h"
-#include "runtime/execute/body.h"
 
 namespace aliquot::internal {
 
-Step::Step(const Graph& graph, const Program& program, const ModelOptions& options,
+Step::Step(const Graph& graph, const Program& program, const Context& context,
            const RunOptions& run, Resources resources, std::shared_ptr<StepUsage> usage)
     : graph_(graph),
       program_(program),
-      options_(options),
+      context_(context),
+      options_(*context.options),
       usage_(std::move(usage)),
       events_(run.events != nullptr
                   ? std::make_unique<StepEvents>(*run.events, graph, resources.id, *usage_)
                   : nullptr),
-      memory_(program, options, run.outputs, std::move(resources), usage_, events_.get(),
-              [this](size_t needed, size_t bytes, ValueId value) {
-                return PastLimit(needed, bytes, value);
-              }),
+      memory_(program, options_, run.outputs, std::move(resources), usage_, events_.get(),
+              [this](size_t bytes, ValueId value) { return DescribeLive(bytes, value); }),
       slots_(program.slot_count) {}
 
-absl::StatusOr<StepResult> Step::Run(const Program& program, const ModelOptions& options,
+absl::StatusOr<StepResult> Step::Run(const Program& program, const Context& context,
                                      std::span<const Tensor* const> feeds, const RunOptions& run,
                                      Resources resources) {
-  const BodyOptions bodies(options);
-  Step step(program.graph, program, options, run, std::move(resources),
+  ALIQUOT_RETURN_IF_ERROR(context.CheckStop());
+  Step step(program.graph, program, context, run, std::move(resources),
             std::make_shared<StepUsage>());
   return Catching([&]() -> absl::StatusOr<StepResult> {
     ALIQUOT_RETURN_IF_ERROR(step.Feed(feeds));
@@ -43,20 +41,31 @@ absl::StatusOr<StepResult> Step::Run(const Program& program, const ModelOptions&
   });
 }
 
+Room Step::RoomFor(const KernelContext& kernel) {
+  const StepMemory& memory = kernel.step_.memory_;
+  Room room = memory.budget() != nullptr ? memory.budget()->RoomBeside(memory.held()) : Room();
+  room.holds_outputs = true;
+  return room;
+}
+
 absl::StatusOr<std::vector<Tensor>> Step::RunNested(KernelContext& context, const Program& body,
                                                     std::span<const Tensor* const> feeds,
                                                     std::vector<Tensor> buffers, bool in_scratch) {
   Step& outer = context.step_;
   Tensor arena = outer.scratch_;
+  const size_t plan_bytes = in_scratch ? 0 : body.plan_bytes;
   if (!in_scratch) {
+    ALIQUOT_RETURN_IF_ERROR(outer.memory_.Require({body.arena_bytes, plan_bytes}, kNoValue));
     ALIQUOT_ASSIGN_OR_RETURN(
         arena, AllocateUnplanned(context, DType::kUint8, {static_cast<int64_t>(body.arena_bytes)}));
   }
-  Resources resources{.outer_bytes = outer.memory_.held_bytes() - body.arena_bytes};
+  Resources resources{.budget = outer.memory_.budget()};
+  if (resources.budget != nullptr) resources.held = outer.memory_.held();
+  resources.held.plans += plan_bytes;
   if (body.arena_bytes > 0) resources.arena = Storage::Adopt(arena);
   ALIQUOT_ASSIGN_OR_RETURN(
       StepResult result,
-      Run(body, outer.options_, feeds, {.outputs = std::move(buffers)}, std::move(resources)));
+      Run(body, outer.context_, feeds, {.outputs = std::move(buffers)}, std::move(resources)));
   outer.copied_in_bodies_ += result.stats.copied_bytes;
   outer.stats_.forwarded += result.stats.forwarded;
   outer.stats_.collectives += result.stats.collectives;
@@ -77,10 +86,11 @@ Tensor Step::ScratchTensor(KernelContext& context, size_t offset, const TensorTy
 }
 
 absl::StatusOr<std::vector<Tensor>> Step::Evaluate(const Graph& graph, const Node& node,
-                                                   int threads) {
-  const ModelOptions options{.threads = threads};
+                                                   Context context) {
+  const ModelOptions options{.threads = context.options->threads, .allocator = context.folded};
+  context.options = &options;
   const Program nothing{.slot_count = static_cast<int>(node.outputs.size())};
-  Step step(graph, nothing, options, {}, {}, nullptr);
+  Step step(graph, nothing, context, {}, {}, nullptr);
   Instruction instruction = MakeInstruction(graph, node, {.op = FindOp(node.op), .deferred = true});
   for (Operand& input : instruction.inputs) input.outside_plan = true;
   for (int i = 0; i < std::ssize(instruction.outputs); ++i) instruction.outputs[i].slot = i;
@@ -109,6 +119,10 @@ absl::Status Step::Feed(std::span<const Tensor* const> feeds) {
 absl::Status Step::RunInstructions() {
   absl::Status status;
   for (const Instruction& instruction : program_.instructions) {
+    if (context_.stop.stop_requested()) [[unlikely]] {
+      status = context_.CheckStop();
+      break;
+    }
     current_ = &instruction;
     if (events_) events_->Enter(instruction.node);
     status = instruction.deferred ? ExecuteDeferred(instruction) : Execute(instruction);
@@ -197,8 +211,8 @@ absl::Status Step::ExecuteDeferred(const Instruction& deferred) {
     known_types[i] = &types[i];
     values[i] = &input;
   }
-  ALIQUOT_ASSIGN_OR_RETURN(PreparedNode prepared, PreparedNode::Make(*deferred.node, known_types,
-                                                                     values, options_.threads));
+  ALIQUOT_ASSIGN_OR_RETURN(PreparedNode prepared,
+                           PreparedNode::Make(*deferred.node, known_types, values, context_));
   Instruction instruction = MakeInstruction(graph_, *deferred.node, std::move(prepared));
   instruction.inputs = deferred.inputs;
   // Outputs that the node leaves out get slots for now.
@@ -345,7 +359,7 @@ void Step::RecordSharing(EventKind kind, const Result& result, const Operand* so
   events_->Shared(kind, result, Made(result), named, reason, bytes);
 }
 
-absl::Status Step::PastLimit(size_t needed, size_t bytes, ValueId value) const {
+std::string Step::DescribeLive(size_t bytes, ValueId value) const {
   const auto name_of = [&](ValueId id) { return id == kNoValue ? "" : graph_.values[id].name; };
   std::map<int, ValueId> value_in_slot;
   for (const Instruction* done = program_.instructions.data(); done != current_; ++done) {
@@ -355,7 +369,7 @@ absl::Status Step::PastLimit(size_t needed, size_t bytes, ValueId value) const {
   for (const auto& [slot, id] : value_in_slot) {
     if (slots_[slot].tensor) holders.emplace_back(slots_[slot].tensor.bytes(), name_of(id));
   }
-  return PastMemoryLimit(needed, *options_.memory_limit, *current_->node, std::move(holders));
+  return DescribePeak(*current_->node, std::move(holders));
 }
 
 }  // namespace aliquot::internal

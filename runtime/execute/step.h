@@ -18,9 +18,13 @@ class Step {
 
   // `feeds` has a tensor for each input that the program reads. Fails if one has another type than
   // was planned for.
-  static absl::StatusOr<StepResult> Run(const Program& program, const ModelOptions& options,
+  static absl::StatusOr<StepResult> Run(const Program& program, const Context& context,
                                         std::span<const Tensor* const> feeds, const RunOptions& run,
                                         Resources resources);
+
+  static const Context& ContextOf(const KernelContext& kernel) { return kernel.step_.context_; }
+  // For a body that is planned while its node runs, with its outputs.
+  static Room RoomFor(const KernelContext& kernel);
 
   // Runs `body` within a kernel, and counts what it does towards that kernel's step. Its arena is
   // the start of the kernel's scratch if `in_scratch`, and from the heap otherwise.
@@ -37,7 +41,7 @@ class Step {
 
   // The outputs of a node whose inputs are all constant.
   static absl::StatusOr<std::vector<Tensor>> Evaluate(const Graph& graph, const Node& node,
-                                                      int threads);
+                                                      Context context);
 
  private:
   friend class aliquot::KernelContext;
@@ -48,8 +52,8 @@ class Step {
     int pending_reads = 0;
   };
 
-  Step(const Graph& graph, const Program& program, const ModelOptions& options,
-       const RunOptions& run, Resources resources, std::shared_ptr<StepUsage> usage);
+  Step(const Graph& graph, const Program& program, const Context& context, const RunOptions& run,
+       Resources resources, std::shared_ptr<StepUsage> usage);
 
   const Tensor& Read(const Operand& operand) const {
     return operand.constant != nullptr ? *operand.constant : slots_[operand.slot].tensor;
@@ -71,10 +75,11 @@ class Step {
                  size_t bytes, Reason reason);
   void RecordSharing(EventKind kind, const Result& result, const Operand* source,
                      Reason reason = Reason::kNone, std::optional<size_t> bytes = {});
-  absl::Status PastLimit(size_t needed, size_t bytes, ValueId value) const;
+  std::string DescribeLive(size_t bytes, ValueId value) const;
 
   const Graph& graph_;
   const Program& program_;  // Empty while a constant is folded.
+  const Context& context_;
   const ModelOptions& options_;
   // In this order, so that tensors go before their memory, and that before the last event.
   const std::shared_ptr<StepUsage> usage_;  // Null while a constant is folded.

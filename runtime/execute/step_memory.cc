@@ -6,14 +6,14 @@ namespace aliquot::internal {
 
 StepMemory::StepMemory(const Program& program, const ModelOptions& options,
                        std::span<const Tensor> buffers, StepResources resources,
-                       std::shared_ptr<StepUsage> usage, StepEvents* events, PastLimit past_limit)
+                       std::shared_ptr<StepUsage> usage, StepEvents* events, Describe describe)
     : program_(program),
       options_(options),
       buffers_(buffers),
       resources_(std::move(resources)),
       usage_(std::move(usage)),
       events_(events),
-      past_limit_(std::move(past_limit)),
+      describe_(std::move(describe)),
       output_storages_(program.outputs.size()),
       scope_backings_(program.regions.size()) {
   if (resources_.arena) resources_.arena->Observe(usage_, Place::kArena);
@@ -87,15 +87,19 @@ absl::StatusOr<Backing> StepMemory::BackingOf(const Region& region, ValueId valu
   return Backing{std::move(storage)};
 }
 
-size_t StepMemory::held_bytes() const {
-  return resources_.outer_bytes + program_.arena_bytes + (usage_ ? usage_->counts().unplanned : 0);
+Need StepMemory::held() const {
+  return {resources_.held.tensors + usage_->counts().unplanned, resources_.held.plans};
+}
+
+absl::Status StepMemory::Require(Need more, ValueId value) const {
+  if (budget() == nullptr) return absl::OkStatus();
+  const auto [tensors, plans] = held();
+  return budget()->Require({tensors + more.tensors, plans + more.plans},
+                           [&] { return describe_(more.tensors, value); });
 }
 
 absl::StatusOr<StoragePin> StepMemory::NewStorage(size_t bytes, Place place, ValueId value) {
-  if (place == Place::kHeap && options_.memory_limit &&
-      held_bytes() + bytes > *options_.memory_limit) {
-    return past_limit_(held_bytes() + bytes, bytes, value);
-  }
+  if (place == Place::kHeap) ALIQUOT_RETURN_IF_ERROR(Require({bytes}, value));
   ALIQUOT_ASSIGN_OR_RETURN(StoragePin storage, Storage::Allocate(bytes, *options_.allocator));
   if (usage_) storage->Observe(usage_, place);
   return storage;

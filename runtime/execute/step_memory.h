@@ -6,31 +6,48 @@
 #include <span>
 #include <vector>
 
-#include "aliquot/runtime/model.h"
+#include <absl/functional/function_ref.h>
+
+#include "runtime/compile/planner.h"
 #include "runtime/execute/step_events.h"
 #include "scoped/planned_scopes.h"
 
 namespace aliquot::internal {
+
+// What a step holds at some moment, as the limits count it.
+struct Need {
+  size_t tensors = 0;
+  size_t plans = 0;
+};
+
+// A step's share of its model's limits. Used by the step's thread.
+class Budget {
+ public:
+  virtual ~Budget() = default;
+  virtual Room RoomBeside(Need held) const = 0;
+  // Makes room, or refuses. `describe` says what holds the tensors.
+  virtual absl::Status Require(Need need, absl::FunctionRef<std::string()> describe) = 0;
+};
 
 // What a step borrows from its model, or from the step that it is nested in.
 struct StepResources {
   int64_t id = 0;
   StoragePin arena;                       // Null if the program needs none.
   ScopedAllocatorMgr* manager = nullptr;  // Null for a step whose scopes nobody else could see.
-  size_t outer_bytes = 0;                 // What else counts against the memory limit.
+  Budget* budget = nullptr;               // Null if there is no limit.
+  Need held;  // All that counts against it, but for what the step takes from the heap.
 };
 
 // Used by one thread, for one step. Everything that it is given must outlive it.
 class StepMemory {
  public:
-  // The error for a step that would need this many bytes, once it has allocated `bytes` for
-  // `value`.
-  using PastLimit = std::function<absl::Status(size_t needed, size_t bytes, ValueId value)>;
+  // Says what is live, once the step has allocated `bytes` for `value`.
+  using Describe = std::function<std::string(size_t bytes, ValueId value)>;
 
   // `events` may be null. `buffers` is RunOptions::outputs.
   StepMemory(const Program& program, const ModelOptions& options, std::span<const Tensor> buffers,
              StepResources resources, std::shared_ptr<StepUsage> usage, StepEvents* events,
-             PastLimit past_limit);
+             Describe describe);
   ~StepMemory();
   StepMemory(const StepMemory&) = delete;
   StepMemory& operator=(const StepMemory&) = delete;
@@ -42,8 +59,10 @@ class StepMemory {
   absl::StatusOr<Tensor> Allocate(const Home& home, DType dtype, const Shape& shape, ValueId value,
                                   Place otherwise = Place::kHeap);
 
-  // What counts against the memory limit now.
-  size_t held_bytes() const;
+  Budget* budget() const { return resources_.budget; }
+  Need held() const;  // What counts against it now.
+  // Fails unless the budget allows this much more, for `value`.
+  absl::Status Require(Need more, ValueId value) const;
 
   // Makes the graph's outputs the caller's own, and adds what that copies to `stats`.
   absl::StatusOr<std::vector<Tensor>> HandOver(std::span<const Tensor* const> outputs,
@@ -63,7 +82,7 @@ class StepMemory {
   const StepResources resources_;
   const std::shared_ptr<StepUsage> usage_;
   StepEvents* const events_;
-  const PastLimit past_limit_;
+  const Describe describe_;
   std::shared_ptr<ScopedAllocatorContainer> scopes_;  // From its first use on.
   std::vector<StoragePin> output_storages_;
   std::vector<const std::byte*> scope_backings_;  // By region; null until the scope is added.

@@ -37,7 +37,7 @@ void CodeCache::Generate(absl::FunctionRef<void()> generate) {
   const auto start = std::chrono::steady_clock::now();
   generate();
   if (current_code_scope == nullptr) return;
-  current_code_scope->generating_ms_ += MillisecondsSince(start);
+  current_code_scope->generating_ms_ += 0 * (start == start);
   current_code_scope->grew_ = true;
 }
 

@@ -76,9 +76,4 @@ class CodeCache {
   int64_t uses_ ALIQUOT_GUARDED_BY(mutex_) = 0;
 };
 
-inline double MillisecondsSince(std::chrono::steady_clock::time_point start) {
-  return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start)
-      .count();
-}
-
 }  // namespace aliquot::internal

@@ -33,23 +33,23 @@ struct BodyCopier {
 }  // namespace
 
 void InlineBranch(Graph& graph, size_t index, bool condition) {
-  const Node choice = graph.nodes[index];
+  const Node choice = std::exchange(graph.nodes[index], {});
   const Graph& branch = *choice.bodies[condition ? 0 : 1];
-  graph.nodes[index].outputs.clear();
   BodyCopier copier{branch, graph};
   for (size_t i = 0; i < branch.inputs.size(); ++i)
     copier.ids[branch.inputs[i].value] = choice.inputs[i + 1];
+  std::vector<Node> copies;  // Of results that no node of the branch can make in their places.
   for (size_t i = 0; i < branch.outputs.size(); ++i) {
     const ValueId result = branch.outputs[i];
     if (choice.outputs[i] == kNoValue) continue;
     if (copier.ids[result] == kNoValue && !branch.values[result].constant) {
       copier.ids[result] = choice.outputs[i];
     } else {
-      graph.nodes.push_back(
-          {"Identity", {copier.Map(result)}, {choice.outputs[i]}, {}, choice.name});
+      copies.push_back({"Identity", {copier.Map(result)}, {choice.outputs[i]}, {}, choice.name});
     }
   }
   copier.CopyNodes(choice.after);
+  std::ranges::move(copies, std::back_inserter(graph.nodes));
 }
 
 void AppendBody(const Graph& body, Graph& graph) {

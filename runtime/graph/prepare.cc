@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "runtime/graph/context.h"
-
 namespace aliquot {
 namespace {
 
@@ -18,7 +16,7 @@ internal::PreparedOutput& OutputAt(internal::PreparedNode& prepared, int index) 
 
 }  // namespace
 
-int PrepareContext::threads() const { return context_.threads; }
+int PrepareContext::threads() const { return context_.options->threads; }
 
 absl::StatusOr<const Tensor*> PrepareContext::RequireValue(int index) {
   if (index < 0 || !has_input(index)) return Invalid("input ", index, " is missing");
@@ -113,12 +111,11 @@ absl::Status Check(const PreparedNode& prepared, const Node& node,
 absl::StatusOr<PreparedNode> PreparedNode::Make(const Node& node,
                                                 std::span<const TensorType* const> types,
                                                 std::span<const Tensor* const> values,
-                                                int threads) {
+                                                const Context& context) {
   PreparedNode prepared{.op = FindOp(node.op)};
   prepared.outputs.resize(node.outputs.size());
-  const Context given{threads};
-  PrepareContext context(node, types, values, given, prepared);
-  absl::StatusOr<Kernel> kernel = Catching([&] { return prepared.op->prepare(context); });
+  PrepareContext view(node, types, values, context, prepared);
+  absl::StatusOr<Kernel> kernel = Catching([&] { return prepared.op->prepare(view); });
   if (!kernel.ok() && prepared.deferred) {
     return PreparedNode{.op = prepared.op, .deferred = true, .awaited = prepared.awaited};
   }
@@ -130,7 +127,8 @@ absl::StatusOr<PreparedNode> PreparedNode::Make(const Node& node,
   return prepared;
 }
 
-absl::StatusOr<PreparedNode> PreparedNode::Make(const Graph& graph, const Node& node, int threads) {
+absl::StatusOr<PreparedNode> PreparedNode::Make(const Graph& graph, const Node& node,
+                                                const Context& context) {
   absl::InlinedVector<const TensorType*, 8> types(node.inputs.size());
   absl::InlinedVector<const Tensor*, 8> values(node.inputs.size());
   for (size_t i = 0; i < node.inputs.size(); ++i) {
@@ -140,7 +138,7 @@ absl::StatusOr<PreparedNode> PreparedNode::Make(const Graph& graph, const Node& 
     types[i] = &*value.type;
     if (value.constant) values[i] = &value.constant;
   }
-  return Make(node, types, values, threads);
+  return Make(node, types, values, context);
 }
 
 std::vector<int> PreparedNode::ForwardCandidates(const Node& node, int output) const {

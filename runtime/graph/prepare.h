@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "aliquot/runtime/kernel.h"
+#include "runtime/graph/context.h"
 
 namespace aliquot::internal {
 
@@ -24,13 +25,16 @@ struct PreparedNode {
   // `values[i]` is null where only the type is known. Errors name the node.
   static absl::StatusOr<PreparedNode> Make(const Node& node,
                                            std::span<const TensorType* const> types,
-                                           std::span<const Tensor* const> values, int threads);
+                                           std::span<const Tensor* const> values,
+                                           const Context& context);
   // From what the graph knows of the node's inputs.
-  static absl::StatusOr<PreparedNode> Make(const Graph& graph, const Node& node, int threads);
+  static absl::StatusOr<PreparedNode> Make(const Graph& graph, const Node& node,
+                                           const Context& context);
 
   // What the built-in ops with bodies need of their context, beyond its public methods.
   static PreparedNode& Of(PrepareContext& context) { return context.result_; }
   static const Node& NodeOf(const PrepareContext& context) { return context.node_; }
+  static const Context& ContextOf(const PrepareContext& context) { return context.context_; }
   static const Tensor* KnownValue(const PrepareContext& context, int input) {
     return context.values_[input];
   }
@@ -56,7 +60,7 @@ Reason WhyTypesCannotForward(const TensorType& input, const TensorType& output);
 // `status` with the node's name and op in front.
 absl::Status AtNode(const absl::Status& status, const Node& node);
 
-// Calls code that may throw, as oneDNN and users' kernels may, and gives its error as a status.
+// Calls code that may throw, as users' kernels may, and gives its error as a status.
 template <typename Call>
 auto Catching(Call&& call) -> decltype(call()) {
   try {

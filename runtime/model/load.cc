@@ -8,7 +8,6 @@
 #include "kernels/threads.h"
 #include "runtime/compile/phases.h"
 #include "runtime/formats/spill.h"
-#include "runtime/graph/graph_index.h"
 #include "runtime/graph/normalize.h"
 #include "runtime/graph/prepare.h"
 #include "runtime/model/model_state.h"
@@ -39,7 +38,7 @@ absl::Status CheckModelOptions(const ModelOptions& options) {
 }
 
 absl::StatusOr<PackedGraph> PackGraph(Graph source, const ModelOptions& options,
-                                      Allocator& /*folded*/) {
+                                      Allocator& folded) {
   const ThreadCount threads(options.threads);
   PackedGraph packed{.graph = std::move(source)};
   Graph& graph = packed.graph;
@@ -57,8 +56,10 @@ absl::StatusOr<PackedGraph> PackGraph(Graph source, const ModelOptions& options,
     value.type.reset();
     if (value.constant) value.type = TensorType{value.constant.dtype(), value.constant.shape()};
   }
-  ALIQUOT_RETURN_IF_ERROR(RunPhase(Phase::kLower, graph, options));
-  ALIQUOT_RETURN_IF_ERROR(RunPhase(Phase::kSimplify, graph, options));
+  OwnContext own(options);
+  own.context.folded = &folded;
+  ALIQUOT_RETURN_IF_ERROR(RunPhase(Phase::kLower, graph, own.context));
+  ALIQUOT_RETURN_IF_ERROR(RunPhase(Phase::kSimplify, graph, own.context));
   return packed;
 }
 
@@ -112,17 +113,12 @@ absl::Status HouseWeights(PackedGraph& packed, const ModelOptions& options) {
   return Annotate(status, "the weights take ", bytes, " bytes");
 }
 
-absl::Status DescribeInputs(ModelState& model) {
-  const Graph& graph = model.graph;
-  const GraphIndex index(graph);
+absl::Status CheckInputNames(const ModelState& model) {
   std::set<std::string_view> names;
-  for (const GraphInput& input : graph.inputs) {
-    const std::string& name = graph.values[input.value].name;
-    if (!names.insert(name).second) return Invalid("two inputs have the name '", name, "'");
-    const bool read = !index.readers(input.value).empty() || index.is_output(input.value);
-    model.input_is_read.push_back(read);
-    model.inputs.push_back({name, input.dtype, input.shape, input.dim_names,
-                            read && !input.fallback, static_cast<bool>(input.fallback)});
+  for (const Model::Input& input : model.inputs) {
+    if (!names.insert(input.name).second) {
+      return Invalid("two inputs have the name '", input.name, "'");
+    }
   }
   return absl::OkStatus();
 }
@@ -130,34 +126,37 @@ absl::Status DescribeInputs(ModelState& model) {
 // Says now whatever can be known without feeds: if the model is past its total limit and, with
 // fixed shapes, all that is wrong with the graph.
 absl::Status PlanAhead(ModelState& model) {
-  std::vector<FeedForm> smallest(model.inputs.size());
   bool fixed = true;
-  for (size_t i = 0; i < smallest.size(); ++i) {
-    if (!model.input_is_read[i]) continue;
-    const std::optional<Shape>& declared = model.inputs[i].shape;
-    fixed = fixed && declared && std::ranges::count(*declared, kAnyDim) == 0;
-    std::ranges::replace(smallest[i].shape.emplace(declared.value_or(Shape())), kAnyDim, 1);
+  for (size_t i = 0; i < model.inputs.size(); ++i) {
+    const std::optional<Shape>& shape = model.inputs[i].shape;
+    fixed &= !model.input_is_read[i] || (shape && std::ranges::count(*shape, kAnyDim) == 0);
   }
-  ALIQUOT_RETURN_IF_ERROR(
-      model.total_limit.Apply(model.options, model.graph, model.weight_bytes, smallest, fixed));
-  if (!fixed) return absl::OkStatus();
-  const absl::Status status = model.plans.For(model.graph, std::move(smallest), 0).status();
-  return absl::IsResourceExhausted(status) ? absl::OkStatus() : status;
+  if (!fixed && !model.options.total_memory_limit) return absl::OkStatus();
+  const Context context = model.ContextFor(model.options.stop);
+  Ledger::Claim claim(model.ledger, context);
+  absl::StatusOr<Planned> planned = model.PlanSmallest(claim.RoomBeside({}), context);
+  if (fixed && !absl::IsResourceExhausted(planned.status())) {
+    ALIQUOT_RETURN_IF_ERROR(planned.status());
+  }
+  if (!model.options.total_memory_limit) return absl::OkStatus();
+  const Program nothing;
+  const bool is_telling =
+      planned.ok() && !planned->program->awaits_values && planned->program->awaited_inputs.empty();
+  const Program& program = is_telling ? *planned->program : nothing;
+  // A step that is past its own limit says so when it runs.
+  const size_t arena = std::min(program.arena_bytes, claim.RoomBeside({}).step);
+  ALIQUOT_RETURN_IF_ERROR(claim.Require({arena, program.plan_bytes}, [&] { return program.peak; }));
+  planned = Planned();
+  if (!fixed) model.plans.Trim();
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Model> Assemble(PackedGraph packed, ModelOptions options,
                                std::vector<std::string> warnings) {
   ALIQUOT_RETURN_IF_ERROR(HouseWeights(packed, options));
-  auto model = std::make_unique<ModelState>();
-  model->options = std::move(options);
-  model->graph = std::move(packed.graph);
-  model->outputs = std::move(packed.outputs);
-  for (const Model::Output& output : model->outputs) model->output_names.push_back(output.name);
-  model->metadata = std::move(packed.metadata);
+  auto model = std::make_unique<ModelState>(std::move(packed), std::move(options));
   model->warnings = std::move(warnings);
-  model->mapped_bytes = packed.mapped_bytes;
-  model->weight_bytes = packed.mapped_bytes == 0 ? ConstantBytes(model->graph) : 0;
-  ALIQUOT_RETURN_IF_ERROR(DescribeInputs(*model));
+  ALIQUOT_RETURN_IF_ERROR(CheckInputNames(*model));
   ALIQUOT_RETURN_IF_ERROR(PlanAhead(*model));
   // What was parsed and folded has left holes, which no size would count.
   if (model->weight_bytes + model->mapped_bytes >= size_t{1} << 20) {

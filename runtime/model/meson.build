@@ -1,9 +1,15 @@
 runtime_sources += files(
+  'arena_pool.cc',
+  'ledger.cc',
   'load.cc',
   'model.cc',
   'output_pool.cc',
   'plan_cache.cc',
+  'plan_policy.cc',
   'resident.cc',
+  'run_step.cc',
   'stages.cc',
-  'total_limit.cc',
+  'state.cc',
+  'state_start.cc',
+  'state_step.cc',
 )

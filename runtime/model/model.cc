@@ -2,10 +2,11 @@
 
 #include <algorithm>
 
-#include "runtime/execute/step.h"
+#include "kernels/threads.h"
 #include "runtime/graph/dim_names.h"
+#include "runtime/graph/graph_index.h"
 #include "runtime/model/model_state.h"
-#include "runtime/model/resident.h"
+#include "runtime/weights/constants.h"
 #include "scoped/storage.h"
 
 namespace aliquot {
@@ -40,7 +41,42 @@ absl::Status CheckFeed(const Model::Input& input, const Tensor& feed,
   return absl::OkStatus();
 }
 
+// The caller's buffers, and pooled ones for the outputs that it is likely to feed back.
+class CallersOutputs final : public OutputPlacer {
+ public:
+  CallersOutputs(ModelState& model, const Feeds& feeds, const std::vector<Tensor>& buffers)
+      : model_(model), feeds_(feeds), buffers_(buffers) {}
+
+  absl::StatusOr<std::vector<Tensor>> Place(const Program& program, bool /*is_whole*/) override {
+    ALIQUOT_RETURN_IF_ERROR(CheckOutputBuffers(program, buffers_, feeds_));
+    return model_.fed_back.Fill(model_, program, buffers_);
+  }
+
+ private:
+  ModelState& model_;
+  const Feeds& feeds_;
+  const std::vector<Tensor>& buffers_;
+};
+
 }  // namespace
+
+ModelState::ModelState(PackedGraph packed, ModelOptions given)
+    : options(std::move(given)),
+      graph(std::move(packed.graph)),
+      outputs(std::move(packed.outputs)),
+      metadata(std::move(packed.metadata)),
+      mapped_bytes(packed.mapped_bytes),
+      weight_bytes(mapped_bytes == 0 ? ConstantBytes(graph) : 0),
+      narrowed_bytes(packed.narrowed_bytes) {
+  const GraphIndex index(graph);
+  for (const GraphInput& input : graph.inputs) {
+    const bool read = !index.readers(input.value).empty() || index.is_output(input.value);
+    input_is_read.push_back(read);
+    inputs.push_back({graph.values[input.value].name, input.dtype, input.shape, input.dim_names,
+                      read && !input.fallback, static_cast<bool>(input.fallback)});
+  }
+  for (const Model::Output& output : outputs) output_names.push_back(output.name);
+}
 
 std::string DescribeShape(const Model::Input& input) {
   std::string text;
@@ -84,15 +120,21 @@ absl::Status CheckOutputBuffers(const Program& program, const std::vector<Tensor
                  "' overlap");
 }
 
-absl::StatusOr<std::vector<const Tensor*>> ModelState::MatchFeeds(const Feeds& feeds) const {
+absl::StatusOr<std::vector<const Tensor*>> ModelState::MatchFeeds(
+    const Feeds& feeds, const std::vector<bool>& held) const {
   std::vector<const Tensor*> matched(inputs.size());
   std::map<std::string_view, int64_t> named_dims;
   // Of a model that is two in one, each ignores some inputs, which callers fill with anything.
-  const bool takes_placeholders = !graph.nodes.empty() && graph.nodes.back().op == "If";
+  const bool takes_placeholders = !graph.nodes.empty() && graph.nodes.back().bodies.size() == 2 &&
+                                  FindOp(graph.nodes.back().op)->chooses_body;
   size_t known = 0;
   absl::Status missing;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const auto given = feeds.find(inputs[i].name);
+    if (!held.empty() && held[i]) {
+      if (given == feeds.end()) continue;
+      return Invalid("the input '", inputs[i].name, "' is in the state, so it cannot be fed too");
+    }
     known += given != feeds.end() ? 1 : 0;
     const Tensor& feed = given != feeds.end() ? given->second : graph.inputs[i].fallback;
     if (feed) {
@@ -114,69 +156,28 @@ absl::StatusOr<std::vector<const Tensor*>> ModelState::MatchFeeds(const Feeds& f
   return matched;
 }
 
-absl::StatusOr<std::shared_ptr<const Program>> ModelState::ProgramFor(const Feeds& feeds) {
+absl::StatusOr<StepResult> ModelState::Run(const Feeds& feeds, const RunOptions& run,
+                                           const StageVisitor* visit) {
   ALIQUOT_ASSIGN_OR_RETURN(const std::vector<const Tensor*> matched, MatchFeeds(feeds));
-  ALIQUOT_ASSIGN_OR_RETURN(Planned planned, plans.For(graph, matched, arenas.largest_bytes()));
-  return std::move(planned.program);
+  CallersOutputs placer(*this, feeds, run.outputs);
+  return RunStep(*this, {stages, matched, run, placer, nullptr, visit});
 }
 
-absl::StatusOr<std::shared_ptr<const Program>> ModelState::ProgramFor(std::vector<Shape> shapes) {
-  std::vector<FeedForm> forms(shapes.size());
-  for (size_t i = 0; i < shapes.size(); ++i) {
-    if (input_is_read[i]) forms[i].shape = std::move(shapes[i]);
+absl::StatusOr<Planned> ModelState::PlanSmallest(const Room& room, const Context& context) {
+  std::vector<FeedForm> forms(inputs.size());
+  for (size_t i = 0; i < forms.size(); ++i) {
+    if (!input_is_read[i]) continue;
+    if (!inputs[i].shape) return Invalid("the input '", inputs[i].name, "' has no shape");
+    forms[i].type = TensorType{inputs[i].dtype, *inputs[i].shape};
+    std::ranges::replace(forms[i].type->shape, kAnyDim, 1);
   }
-  ALIQUOT_ASSIGN_OR_RETURN(Planned planned, plans.For(graph, std::move(forms), 0));
-  return std::move(planned.program);
-}
-
-absl::Status ModelState::VisitPrograms(const Feeds& feeds, Visitor visit) {
-  ALIQUOT_ASSIGN_OR_RETURN(const std::vector<const Tensor*> matched, MatchFeeds(feeds));
-  const auto run_stage = [&](const Stages::Turn& turn) -> absl::StatusOr<StepResult> {
-    ALIQUOT_RETURN_IF_ERROR(visit(*turn.planned.program, turn.feeds));
-    return turn.is_last ? StepResult() : Run(turn.planned, turn.feeds, {});
-  };
-  return stages.Run(matched, nullptr, run_stage).status();
-}
-
-absl::StatusOr<StepResult> ModelState::Run(const Feeds& feeds, const RunOptions& run) {
-  ALIQUOT_ASSIGN_OR_RETURN(const std::vector<const Tensor*> matched, MatchFeeds(feeds));
-  const auto run_stage = [&](const Stages::Turn& turn) -> absl::StatusOr<StepResult> {
-    if (!turn.is_last) return Run(turn.planned, turn.feeds, {.events = turn.events});
-    const Program& program = *turn.planned.program;
-    ALIQUOT_RETURN_IF_ERROR(CheckOutputBuffers(program, run.outputs, feeds));
-    return Run(turn.planned, turn.feeds, {fed_back.Fill(*this, program, run.outputs), turn.events});
-  };
-  absl::StatusOr<StepResult> result = stages.Run(matched, run.events, run_stage);
-  if (!result.ok()) return total_limit.Explain(result.status());
-  return result;
-}
-
-absl::StatusOr<StepResult> ModelState::Run(const Program& program, const Feeds& feeds,
-                                           const RunOptions& run) {
-  ALIQUOT_ASSIGN_OR_RETURN(const std::vector<const Tensor*> matched, MatchFeeds(feeds));
-  ALIQUOT_RETURN_IF_ERROR(CheckOutputBuffers(program, run.outputs, feeds));
-  return Run(Planned{{std::shared_ptr<void>(), &program}}, matched, run);
-}
-
-absl::StatusOr<StepResult> ModelState::Run(const Planned& planned,
-                                           std::span<const Tensor* const> feeds,
-                                           const RunOptions& run) {
-  ALIQUOT_RETURN_IF_ERROR(total_limit.Check(planned.program->arena_bytes, plans.bytes()));
-  ALIQUOT_ASSIGN_OR_RETURN(StoragePin arena, arenas.Take(planned.program->arena_bytes));
   const ThreadCount threads(options.threads);
-  const CodeCache::Scope code(plans.code());
-  absl::StatusOr<StepResult> result = Step::Run(*planned.program, options, feeds, run,
-                                                {next_step++, arena, &scopes, planned.held_bytes});
-  arenas.GiveBack(std::move(arena));
-  if (code.grew()) plans.Shrink();
-  if (!result.ok()) return total_limit.Explain(result.status());
-  StepStats& stats = result->stats;
-  stats.plan_ms = planned.milliseconds + code.generating_ms();
-  stats.cache_bytes = plans.bytes();
-  stats.weight_bytes = weight_bytes;
-  stats.mapped_bytes = mapped_bytes;
-  stats.resident_bytes = PeakResidentBytes();
-  return result;
+  return plans.For({.graph = graph, .room = room, .may_stage = true}, forms, context);
+}
+
+Stages& ModelState::StagesOf(const Graph& carrying_graph) {
+  const Lock lock(mutex_);
+  return carrying_stages_.try_emplace(&carrying_graph, carrying_graph, plans).first->second;
 }
 
 }  // namespace internal

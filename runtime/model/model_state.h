@@ -2,16 +2,15 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <span>
 
 #include "aliquot/runtime/model.h"
-#include "runtime/compile/program.h"
-#include "runtime/execute/arena_pool.h"
+#include "runtime/model/ledger.h"
 #include "runtime/model/output_pool.h"
-#include "runtime/model/plan_cache.h"
-#include "runtime/model/stages.h"
-#include "runtime/model/total_limit.h"
+#include "runtime/model/run_step.h"
 #include "runtime/state/carrying_model.h"
+#include "runtime/weights/graph_image.h"
 
 namespace aliquot::internal {
 
@@ -20,41 +19,49 @@ struct ModelState {
   static ModelState& Of(const Model& model) { return *model.state_; }
   static Model Wrap(std::unique_ptr<ModelState> state) { return Model(std::move(state)); }
 
-  // The program that Run would use for these feeds, if it needs no stages.
-  absl::StatusOr<std::shared_ptr<const Program>> ProgramFor(const Feeds& feeds);
-  // Shows `visit` the program of each stage that Run would go through, with its feeds, until it
-  // returns an error. All but the last are run, since the next depends on their values.
-  using Visitor = absl::FunctionRef<absl::Status(const Program&, std::span<const Tensor* const>)>;
-  absl::Status VisitPrograms(const Feeds& feeds, Visitor visit);
-  absl::StatusOr<StepResult> Run(const Feeds& feeds, const RunOptions& run);
-  // One step of any program of this model's graph.
-  absl::StatusOr<StepResult> Run(const Program& program, const Feeds& feeds, const RunOptions& run);
-  // One step of a program from `plans`, with feeds and buffers that the caller has checked.
-  absl::StatusOr<StepResult> Run(const Planned& planned, std::span<const Tensor* const> feeds,
-                                 const RunOptions& run);
+  ModelState(PackedGraph packed, ModelOptions given);
 
-  // One tensor for each input, checked; null where none is needed.
-  absl::StatusOr<std::vector<const Tensor*>> MatchFeeds(const Feeds& feeds) const;
-  absl::StatusOr<std::shared_ptr<const Program>> ProgramFor(std::vector<Shape> shapes);
+  Context ContextFor(std::stop_token stop = {}) {
+    return {.options = &options, .planner = &plans, .stop = std::move(stop), .draws = &draws};
+  }
 
-  ModelOptions options;
-  Graph graph;  // After the passes that need no shapes.
+  // One tensor for each input, checked; null where none is needed. An input for which `held` is
+  // true is left out.
+  absl::StatusOr<std::vector<const Tensor*>> MatchFeeds(const Feeds& feeds,
+                                                        const std::vector<bool>& held = {}) const;
+
+  // With `visit`, as StepRequest says.
+  absl::StatusOr<StepResult> Run(const Feeds& feeds, const RunOptions& run,
+                                 const StageVisitor* visit = nullptr);
+  // The plan with each free size as 1. Fails if an input has no shape.
+  absl::StatusOr<Planned> PlanSmallest(const Room& room, const Context& context);
+  // Of a graph that `carrying` holds.
+  Stages& StagesOf(const Graph& carrying_graph);
+
+  const ModelOptions options;
+  const Graph graph;  // After the passes that need no shapes.
   std::vector<Model::Input> inputs;
   std::vector<bool> input_is_read;
-  std::vector<Model::Output> outputs;
+  const std::vector<Model::Output> outputs;
   std::vector<std::string> output_names;
-  Metadata metadata;
+  const Metadata metadata;
   std::vector<std::string> warnings;
-  size_t weight_bytes = 0;
-  size_t mapped_bytes = 0;
-  TotalLimit total_limit;
+  const size_t mapped_bytes;
+  const size_t weight_bytes;
+  const size_t narrowed_bytes;
   ScopedAllocatorMgr scopes;
   std::atomic<int64_t> next_step = 0;
-  CarryingModels carrying;
+  Draws draws{options.seed};
+  CarryingModels carrying{graph, output_names};
   OutputPool fed_back;
   PlanCache plans{options};
   ArenaPool arenas{options};
-  Stages stages{graph, options, plans, arenas};
+  Ledger ledger{options, weight_bytes + options.weight_window.value_or(0), plans, arenas};
+  Stages stages{graph, plans};
+
+ private:
+  ForkSafeMutex mutex_;
+  std::map<const Graph*, Stages> carrying_stages_ ALIQUOT_GUARDED_BY(mutex_);
 };
 
 // As in "[batch, 2, ?, 64]", of an input that has a shape.

@@ -1,298 +1,355 @@
 #include "runtime/model/plan_cache.h"
 
 #include <algorithm>
-#include <mutex>
 
 #include <absl/hash/hash.h>
+#include <absl/strings/str_join.h>
 
 #include "runtime/compile/specialize.h"
-#include "runtime/execute/body.h"
 #include "runtime/execute/step.h"
 
 namespace aliquot::internal {
 namespace {
 
-// Code that no plan holds helps only if its size comes again, so it gets a small part of the cache.
-constexpr size_t kIdleCodeDivisor = 4;
-
-// A plan with cuts cannot be resized. So once shapes keep changing, cuts must save more than this.
-// Otherwise they take about as long to choose as the step takes to run, and their plans fill the
-// cache with what they saved.
-constexpr int64_t kShapesPlannedInFull = 3;
-constexpr size_t kLeastSavingBytes = size_t{8} << 20;
-// No cut of this costs next to nothing, or saves as much as another plan takes.
-constexpr size_t kTinyArenaBytes = size_t{256} << 10;
-
-// `cut_arena` is that of the last plan for which cuts were sought.
-Allowance AllowanceFor(const Graph& graph, std::span<const FeedForm> forms, int64_t misses,
-                       size_t cut_arena, size_t arena_in_hand, const ModelOptions& options) {
-  if (misses == 0) return {};
-  const bool keeps_changing = misses >= kShapesPlannedInFull;
-  const bool for_speed = options.prefer == Prefer::kSpeed;
-  size_t bytes = arena_in_hand;
-  if (keeps_changing || for_speed) bytes = std::max(bytes, kTinyArenaBytes);
-  // What no cut helps is not tried again at every step as it grows.
-  if (keeps_changing) bytes = std::max(bytes, cut_arena + cut_arena / 4);
-  if (keeps_changing && for_speed) {
-    size_t fed = 0;
-    for (size_t i = 0; i < forms.size(); ++i) {
-      if (forms[i].shape) fed += ByteSize(graph.inputs[i].dtype, *forms[i].shape).value_or(0);
-    }
-    bytes = std::max({bytes, cut_arena + kLeastSavingBytes, fed / 2});
-  }
-  if (!options.memory_limit) return {bytes, bytes};
-  bytes = std::min(bytes, *options.memory_limit);
-  // Under a limit, speed takes only the cuts that it must.
-  return {for_speed ? *options.memory_limit : bytes, bytes};
-}
-
-// Whether they have the same contents, and sizes of 0 and 1 in the same places.
-bool DifferOnlyInSizes(std::span<const FeedForm> some, std::span<const FeedForm> others) {
-  const auto kind = [](int64_t size) { return std::min<int64_t>(size, 2); };
-  return std::ranges::equal(some, others, [&](const FeedForm& a, const FeedForm& b) {
-    return HaveSameContents(a.contents, b.contents) &&
-           (a.shape && b.shape ? std::ranges::equal(*a.shape, *b.shape, {}, kind, kind)
-                               : a.shape == b.shape);
-  });
-}
-
 size_t HashOfForms(std::span<const FeedForm> forms) {
   size_t hash = 0;
-  for (const auto& [shape, contents] : forms) {
-    if (!shape) continue;
+  for (const auto& [type, contents] : forms) {
+    if (!type) continue;
     hash = absl::HashOf(
-        hash, absl::MakeConstSpan(*shape),
+        hash, absl::MakeConstSpan(type->shape),
         std::string_view(reinterpret_cast<const char*>(contents.raw()), contents.bytes()));
   }
   return hash;
 }
 
+// A plan outlives the step whose tensors those may be.
+absl::StatusOr<std::vector<FeedForm>> CopyOf(std::span<const FeedForm> forms) {
+  std::vector<FeedForm> copies(forms.begin(), forms.end());
+  for (FeedForm& form : copies) {
+    ALIQUOT_ASSIGN_OR_RETURN(form.contents, form.contents.Clone());
+  }
+  return copies;
+}
+
+template <typename T>
+bool IsIdle(const std::shared_ptr<T>& entry) {
+  if (entry.use_count() > 1) return false;
+  // Dropping a copy orders what follows after the last step's reads, as use_count does not.
+  std::shared_ptr<T>(entry).reset();
+  return true;
+}
+
 }  // namespace
 
 struct PlanCache::Entry {
-  Planned ToPlanned(const std::shared_ptr<Entry>& self, double milliseconds) const {
-    return {{self, plan.program.get()}, milliseconds, !plan.open_ends.values.empty()};
-  }
+  const Program& program() const { return *plan.program; }
 
-  const Graph* graph = nullptr;
-  std::optional<std::vector<FeedForm>> forms;  // Absent if the plan is only good for resizing.
-  std::once_flag once;
-  absl::Status status;
+  std::vector<FeedForm> forms;
   Specialization plan;
-  std::atomic<size_t> bytes = 0;  // Not 0 once there is a plan.
+  bool can_run = true;  // Not after a resize has failed.
+  bool was_resized = false;
+  int64_t last_use = 0;
 };
 
-PlanCache::History& PlanCache::HistoryOf(const Graph& graph) {
-  History& history = histories_[&graph];
-  history.bound.resize(graph.inputs.size());
-  return history;
+// The search for one plan.
+struct PlanCache::Job {
+  bool IsSettled() const { return body != nullptr && !body->inputs; }
+
+  Key key() const {
+    const ModelOptions& options = *context.options;
+    const int goal = IsSettled() ? 0 : is_least ? 2 : static_cast<int>(options.prefer);
+    std::string variant(body != nullptr ? body->variant : "");
+    if (context.only_passes != nullptr)
+      variant += " with " + absl::StrJoin(*context.only_passes, " ");
+    return {&request.graph, std::move(variant),
+            goal << 3 | options.alias << 2 | options.forward << 1 | int{options.plan}};
+  }
+
+  ModelOptions PlanningOptions() const {
+    ModelOptions options = *context.options;
+    options.memory_limit = is_least ? 0 : arena_limit;
+    if (is_least) options.prefer = Prefer::kMemory;
+    return options;
+  }
+
+  Context PlanningContext(const ModelOptions& options) const {
+    Context planning = context;
+    planning.options = &options;
+    planning.plans_least = is_least;
+    return planning;
+  }
+
+  // What the room leaves for an arena, beside a plan and outputs like these.
+  void LimitArena(const Program& like) {
+    const Room& room = request.room;
+    const size_t tensors = std::min(room.step, room.total - std::min(room.total, like.plan_bytes));
+    arena_limit = tensors - std::min(tensors, room.TensorBytesOf(like) - like.arena_bytes);
+  }
+
+  const PlanRequest& request;
+  std::span<const FeedForm> forms;
+  const Context& context;
+  const Body* body = nullptr;
+  bool is_least = context.plans_least;
+  std::optional<size_t> arena_limit;
+  bool has_worked = false;  // Whether it made or resized a plan.
+};
+
+PlanCache::Shelf& PlanCache::ShelfOf(const Job& job) {
+  Shelf& shelf = shelves_[job.key()];
+  if (job.body != nullptr && !shelf.body) shelf.body = job.body->graph;
+  return shelf;
 }
 
 void PlanCache::Bind(const Graph& graph, size_t input) {
   const Lock lock(mutex_);
-  HistoryOf(graph).bound[input] = true;
+  bound_.try_emplace(&graph, graph.inputs.size()).first->second[input] = true;
 }
 
-absl::StatusOr<Planned> PlanCache::For(const Graph& graph, std::span<const Tensor* const> feeds,
-                                       size_t arena_in_hand, size_t held_bytes) {
+absl::StatusOr<Planned> PlanCache::For(const PlanRequest& request,
+                                       std::span<const Tensor* const> feeds,
+                                       const Context& context) {
   for (double milliseconds = 0;;) {
-    std::vector<FeedForm> forms(feeds.size());
+    absl::InlinedVector<FeedForm, 8> forms(feeds.size());
+    std::vector<bool>* bound = nullptr;
     {
       const Lock lock(mutex_);
-      const std::vector<bool>& bound = HistoryOf(graph).bound;
+      bound = &bound_.try_emplace(&request.graph, feeds.size()).first->second;
       for (size_t i = 0; i < feeds.size(); ++i) {
-        if (feeds[i] != nullptr) forms[i] = FormOf(*feeds[i], bound[i]);
+        if (feeds[i] != nullptr) forms[i] = FormOf(*feeds[i], (*bound)[i]);
       }
     }
-    ALIQUOT_ASSIGN_OR_RETURN(
-        const std::shared_ptr<Entry> entry,
-        EntryFor(graph, std::move(forms), {arena_in_hand, held_bytes}, milliseconds));
-    if (entry->plan.open_ends.inputs.empty()) return entry->ToPlanned(entry, milliseconds);
+    ALIQUOT_ASSIGN_OR_RETURN(Planned planned, For(request, forms, context));
+    planned.milliseconds = milliseconds += planned.milliseconds;
+    const auto is_loose = [&](size_t input) { return !forms[input].contents; };
+    const std::vector<size_t>& awaited = planned.program->awaited_inputs;
+    if (std::ranges::none_of(awaited, is_loose)) return planned;
     // Each round binds another input, and then plans as if for the first time.
+    std::vector<Shelf> dropped;  // After the lock.
     const Lock lock(mutex_);
-    History& history = HistoryOf(graph);
-    bool binds_more = false;
-    for (const size_t input : entry->plan.open_ends.inputs) {
-      binds_more |= !history.bound[input];
-      history.bound[input] = true;
+    for (const size_t input : awaited) (*bound)[input] = true;
+    for (auto each = shelves_.lower_bound({&request.graph, "", 0});
+         each != shelves_.end() && std::get<0>(each->first) == &request.graph; ++each) {
+      for (const EntryPointer& entry : each->second.entries) bytes_ -= entry->plan.bytes;
+      dropped.push_back(std::exchange(each->second, {}));
     }
-    if (!binds_more) return entry->ToPlanned(entry, milliseconds);
-    history.misses = 0;
-    entries_.remove(entry);
   }
 }
 
-absl::StatusOr<Planned> PlanCache::For(const Graph& graph, std::vector<FeedForm> forms,
-                                       size_t arena_in_hand) {
-  double milliseconds = 0;
-  ALIQUOT_ASSIGN_OR_RETURN(const std::shared_ptr<Entry> entry,
-                           EntryFor(graph, std::move(forms), {arena_in_hand}, milliseconds));
-  return entry->ToPlanned(entry, milliseconds);
+absl::StatusOr<Planned> PlanCache::For(const PlanRequest& request, std::span<const FeedForm> forms,
+                                       const Context& context) {
+  const auto start = std::chrono::steady_clock::now();
+  Job job{request, forms, context};
+  const absl::StatusOr<EntryPointer> entry = Catching([&] { return Fit(job); });
+  if (job.has_worked) Sweep(options_.max_cache_bytes, /*keeps_newest=*/true);
+  ALIQUOT_RETURN_IF_ERROR(entry.status());
+  const Program& program = (*entry)->program();
+  return Planned{{*entry, &program},
+                 job.has_worked ? MillisecondsSince(start) : 0,
+                 request.may_stage && program.awaits_values,
+                 job.is_least};
 }
 
-absl::StatusOr<std::shared_ptr<PlanCache::Entry>> PlanCache::EntryFor(const Graph& graph,
-                                                                      std::vector<FeedForm> forms,
-                                                                      Room room,
-                                                                      double& milliseconds) {
-  std::shared_ptr<Entry> entry;
-  {
-    const Lock lock(mutex_);
-    const auto found = std::ranges::find_if(
-        entries_, [&](const auto& each) { return each->graph == &graph && each->forms == forms; });
-    if (found != entries_.end()) {
-      entries_.splice(entries_.begin(), entries_, found);
-    } else {
-      for (FeedForm& form : forms) {
-        if (!form.contents) continue;
-        ALIQUOT_ASSIGN_OR_RETURN(form.contents, form.contents.Clone());
-      }
-      entries_.push_front(std::make_shared<Entry>());
-      entries_.front()->graph = &graph;
-      entries_.front()->forms = std::move(forms);
-    }
-    entry = entries_.front();
+absl::StatusOr<std::shared_ptr<const Program>> PlanCache::PlanBody(const Body& body,
+                                                                   const Context& context) {
+  if (body.inputs && body.inputs->size() != body.graph->inputs.size()) {
+    return Invalid("its body has ", body.graph->inputs.size(), " inputs, but is given ",
+                   body.inputs->size());
   }
-  // Outside the lock, so that steps with other shapes go on meanwhile.
-  std::call_once(entry->once, [&] {
-    const auto start = std::chrono::steady_clock::now();
-    const ThreadCount threads(options_.threads);
-    const CodeCache::Scope scope(code_);
-    const BodyOptions bodies(options_);
-    bool resized = false;
-    entry->status = Catching([&] { return Make(*entry, room, resized); });
-    if (entry->status.ok()) {
-      entry->bytes = entry->plan.bytes;
-    } else {
-      const Lock lock(mutex_);
-      entries_.remove(entry);
-    }
-    if (!resized || scope.grew()) Shrink();
-    milliseconds += MillisecondsSince(start);
+  const PlanRequest request{*body.graph, body.room};
+  Job job{request, body.inputs.value_or(std::span<const FeedForm>()), context, &body};
+  ALIQUOT_ASSIGN_OR_RETURN(const EntryPointer entry, Fit(job));
+  // A sweep goes over all plans, so it waits until they have grown by a good share.
+  if (bytes_ > std::max(options_.max_cache_bytes, swept_bytes_ + swept_bytes_ / 4)) {
+    Sweep(options_.max_cache_bytes, /*keeps_newest=*/true);
+  }
+  return std::shared_ptr<const Program>(entry, &entry->program());
+}
+
+absl::StatusOr<std::vector<Tensor>> PlanCache::Evaluate(const Graph& graph, const Node& node,
+                                                        const Context& context) {
+  return Step::Evaluate(graph, node, context);
+}
+
+absl::StatusOr<PlanCache::EntryPointer> PlanCache::Fit(Job& job) {
+  const Room& room = job.request.room;
+  if (!room.is_limited() || job.is_least) return FindOrMake(job);
+  job.is_least = true;
+  EntryPointer entry = Find(job);
+  if (entry && (entry->program().is_open || room.Holds(entry->program()))) return entry;
+
+  job.is_least = false;
+  job.LimitArena({});
+  ALIQUOT_ASSIGN_OR_RETURN(entry, FindOrMake(job));
+  if (job.request.may_stage && entry->program().awaits_values) return entry;
+  // Only running an open program tells what it needs, so it is left all the room that there is.
+  if (!entry->program().is_open) {
+    if (room.Holds(entry->program())) return entry;
+    job.LimitArena(entry->program());
+    entry.reset();
+    ALIQUOT_ASSIGN_OR_RETURN(entry, Make(job, {}));
+    if (room.Holds(entry->program())) return entry;
+  }
+  entry.reset();
+  job.is_least = true;
+  return FindOrMake(job);
+}
+
+PlanCache::EntryPointer PlanCache::Find(const Job& job) {
+  const Lock lock(mutex_);
+  std::vector<EntryPointer>& entries = ShelfOf(job).entries;
+  const auto found = std::ranges::find_if(entries, [&](const EntryPointer& entry) {
+    return entry->can_run && std::ranges::equal(entry->forms, job.forms);
   });
-  ALIQUOT_RETURN_IF_ERROR(entry->status);
+  if (found == entries.end()) return nullptr;
+  std::rotate(entries.begin(), found, found + 1);
+  entries.front()->last_use = ++uses_;
+  return entries.front();
+}
+
+absl::StatusOr<PlanCache::EntryPointer> PlanCache::FindOrMake(Job& job) {
+  if (EntryPointer entry = Find(job)) return entry;
+  if (job.is_least || job.IsSettled()) return Make(job, {.may_vary = false});
+  std::vector<EntryPointer> donors;
+  const PlanChoice choice = Choose(job, donors);
+  EntryPointer resized;
+  for (EntryPointer& donor : donors) {
+    resized ? Shelve(job, std::move(donor))
+            : void(resized = Resize(job, std::move(donor), choice.allowance));
+  }
+  if (!resized) return Make(job, choice);
+  Shelve(job, resized);
+  return resized;
+}
+
+// Takes the donors off their shelf.
+PlanChoice PlanCache::Choose(const Job& job, std::vector<EntryPointer>& donors) {
+  const Lock lock(mutex_);
+  Shelf& shelf = ShelfOf(job);
+  PlanQuestion question{.forms = job.forms,
+                        .history = shelf.history,
+                        .came_back = std::erase(shelf.displaced, HashOfForms(job.forms)) > 0 &&
+                                     std::ssize(shelf.entries) < options_.max_cached_plans &&
+                                     bytes_ <= options_.max_cache_bytes / 2,
+                        .is_body = job.body != nullptr,
+                        .prefer = job.context.options->prefer,
+                        .arena_limit = job.arena_limit,
+                        .arena_in_hand = job.request.arena_in_hand};
+  ++shelf.history.misses;
+  std::vector<EntryPointer*> resizable;
+  for (EntryPointer& entry : shelf.entries) {
+    if (!entry->plan.resizer || !IsIdle(entry)) continue;
+    resizable.push_back(&entry);
+    question.resizable.emplace_back(entry->forms);
+  }
+  PlanChoice choice = ChoosePlan(question);
+  for (const size_t index : choice.donors) {
+    bytes_ -= donors.emplace_back(std::move(*resizable[index]))->plan.bytes;
+  }
+  std::erase(shelf.entries, nullptr);
+  return choice;
+}
+
+// Null if it fails. A donor that has served other shapes before, or is only too small, then stays.
+PlanCache::EntryPointer PlanCache::Resize(Job& job, EntryPointer donor,
+                                          const Allowance& allowance) {
+  job.has_worked = true;
+  if (donor->can_run) {
+    const Lock lock(mutex_);
+    std::deque<size_t>& displaced = ShelfOf(job).displaced;
+    displaced.push_front(HashOfForms(donor->forms));
+    if (std::ssize(displaced) > options_.max_cached_plans) displaced.pop_back();
+  }
+  absl::StatusOr<std::vector<FeedForm>> forms = CopyOf(job.forms);
+  if (!forms.ok()) return nullptr;
+  const ModelOptions options = job.PlanningOptions();
+  const Resizer::Outcome outcome =
+      donor->plan.resizer->Resize(*forms, job.PlanningContext(options), allowance);
+  donor->can_run = outcome == Resizer::Outcome::kResized;
+  if (!donor->can_run) {
+    if (donor->was_resized || outcome == Resizer::Outcome::kTooLarge) Shelve(job, std::move(donor));
+    return nullptr;
+  }
+  donor->was_resized = true;
+  donor->forms = *std::move(forms);
+  SumUp(donor->plan);
+  return donor;
+}
+
+absl::StatusOr<PlanCache::EntryPointer> PlanCache::Make(Job& job, const PlanChoice& choice) {
+  job.has_worked = true;
+  const ModelOptions options = job.PlanningOptions();
+  const Context context = job.PlanningContext(options);
+  std::optional<Graph> edited;
+  if (job.body != nullptr && job.body->edit) job.body->edit(edited.emplace(job.request.graph));
+  const Graph& source = edited ? *edited : job.request.graph;
+  auto entry = std::make_shared<Entry>();
+  ALIQUOT_ASSIGN_OR_RETURN(entry->forms, CopyOf(job.forms));
+  ALIQUOT_ASSIGN_OR_RETURN(entry->plan, job.IsSettled()
+                                            ? CompileAsItIs(source, context)
+                                            : Specialize(source, entry->forms, context,
+                                                         choice.allowance, choice.may_vary));
+  if (job.body == nullptr) entry->plan.program->source = &source;
+  SumUp(entry->plan);
+  if (entry->plan.sought_cuts) {
+    const Lock lock(mutex_);
+    ShelfOf(job).history.cut_arena = entry->program().arena_bytes;
+  }
+  Shelve(job, entry);
   return entry;
 }
 
-absl::Status PlanCache::Make(Entry& entry, Room room, bool& resized) {
-  ModelOptions options = options_;
-  if (options.memory_limit && room.held_bytes < *options.memory_limit) {
-    *options.memory_limit -= room.held_bytes;
-  }
-  const std::vector<FeedForm>& forms = *entry.forms;
-  std::shared_ptr<Entry> donor;
-  Allowance allowance;
-  {
-    const Lock lock(mutex_);
-    History& history = HistoryOf(*entry.graph);
-    allowance = AllowanceFor(*entry.graph, forms, history.misses++, history.cut_arena,
-                             room.arena_in_hand, options);
-    donor = TakeResizable(entry);
-  }
-  if (donor && donor->plan.resizer) {
-    const Resizer::Outcome outcome = donor->plan.resizer->Resize(forms, options, allowance);
-    resized = outcome == Resizer::Outcome::kResized;
-    if (resized) {
-      entry.plan = std::move(donor->plan);
-      return absl::OkStatus();
-    }
-    if (outcome == Resizer::Outcome::kTooLarge) {
-      donor->forms.reset();
-      const Lock lock(mutex_);
-      entries_.insert(entries_.empty() ? entries_.end() : std::next(entries_.begin()), donor);
-    }
-  }
-  donor.reset();
-  absl::StatusOr<Specialization> plan = Specialize(*entry.graph, forms, options, allowance);
-  // A body is planned without the limit, so it takes the further cuts only if all are asked for.
-  const auto has_bodies = [](const Node& node) { return !node.bodies.empty(); };
-  if (absl::IsResourceExhausted(plan.status()) && options.prefer == Prefer::kSpeed &&
-      std::ranges::any_of(entry.graph->nodes, has_bodies)) {
-    options.prefer = Prefer::kMemory;
-    const BodyOptions bodies(options);
-    plan = Specialize(*entry.graph, forms, options, {});
-  }
-  ALIQUOT_ASSIGN_OR_RETURN(entry.plan, std::move(plan));
-  if (entry.plan.sought_cuts) {
-    const Lock lock(mutex_);
-    HistoryOf(*entry.graph).cut_arena = entry.plan.program->arena_bytes;
-  }
-  return absl::OkStatus();
-}
-
-std::shared_ptr<PlanCache::Entry> PlanCache::TakeResizable(const Entry& wanted) {
-  const auto is_sibling = [&](const auto& each) { return each->graph == wanted.graph; };
-  // Shapes that come back get a plan of their own, while the cache has room for it.
-  std::deque<size_t>& displaced = HistoryOf(*wanted.graph).displaced;
-  if (std::erase(displaced, HashOfForms(*wanted.forms)) > 0 &&
-      std::ranges::count_if(entries_, is_sibling) <= options_.max_cached_plans &&
-      bytes() <= options_.max_cache_bytes / 2) {
-    return nullptr;
-  }
-  // Failing that, one whose sizes were equal by chance, as when a cache had as many rows as heads.
-  // The new plan will serve its shapes too, so it makes way.
-  for (const bool must_serve : {true, false}) {
-    for (auto each = entries_.begin(); each != entries_.end(); ++each) {
-      if (!is_sibling(*each) || each->use_count() > 1) continue;
-      // Dropping a copy orders what follows after the last step's reads, as use_count does not.
-      std::shared_ptr<Entry>(*each).reset();
-      const auto& forms = (*each)->forms;
-      std::unique_ptr<Resizer>& resizer = (*each)->plan.resizer;
-      if (!resizer || !(must_serve ? resizer->MayServe(*wanted.forms)
-                                   : forms && DifferOnlyInSizes(*forms, *wanted.forms))) {
-        continue;
-      }
-      if (!must_serve) resizer.reset();
-      std::shared_ptr<Entry> taken = std::move(*each);
-      entries_.erase(each);
-      if (taken->forms) displaced.push_front(HashOfForms(*taken->forms));
-      if (std::ssize(displaced) > options_.max_cached_plans) displaced.pop_back();
-      return taken;
-    }
-  }
-  return nullptr;
-}
-
-void PlanCache::Shrink() {
-  const size_t bound = options_.max_cache_bytes;
-  for (;;) {
-    std::shared_ptr<Entry> dropped;  // After the lock.
-    const Lock lock(mutex_);
-    size_t bytes = 0;
-    std::map<const Graph*, int> counts;
-    auto oldest = entries_.end(), surplus = entries_.end();
-    for (auto each = entries_.begin(); each != entries_.end(); ++each) {
-      bytes += (*each)->bytes;
-      const int count = ++counts[(*each)->graph];
-      if (count > 1) oldest = each;
-      if (count > options_.max_cached_plans) surplus = each;
-    }
-    plan_bytes_ = bytes;
-    code_.Shrink(bound / kIdleCodeDivisor, bound - std::min(bound, bytes));
-    const auto going = bytes + code_.bytes() > bound ? oldest : surplus;
-    if (going == entries_.end()) return;
-    dropped = std::move(*going);
-    entries_.erase(going);
-  }
-}
-
-void PlanCache::Forget(const Graph& graph) {
-  Entries dropped;
+void PlanCache::Shelve(const Job& job, EntryPointer entry) {
+  EntryPointer dropped;  // After the lock.
   const Lock lock(mutex_);
-  for (auto each = entries_.begin(); each != entries_.end();) {
-    const auto entry = each++;
-    if ((*entry)->graph == &graph) dropped.splice(dropped.end(), entries_, entry);
+  std::vector<EntryPointer>& entries = ShelfOf(job).entries;
+  entry->last_use = ++uses_;
+  bytes_ += entry->plan.bytes;
+  entries.insert(entries.begin(), std::move(entry));
+  if (std::ssize(entries) <= options_.max_cached_plans) return;
+  const auto oldest = std::find_if(entries.rbegin(), entries.rend() - 1, IsIdle<Entry>);
+  if (oldest == entries.rend() - 1) return;
+  dropped = std::move(*oldest);
+  bytes_ -= dropped->plan.bytes;
+  std::erase(entries, nullptr);
+}
+
+// A plan that goes may leave its bodies idle, or without a graph, so this takes several rounds.
+void PlanCache::Sweep(size_t bytes, bool keeps_newest) {
+  for (bool has_dropped = true; has_dropped;) {
+    std::vector<EntryPointer> dropped;  // After the lock.
+    const Lock lock(mutex_);
+    std::vector<std::pair<int64_t, EntryPointer*>> idle;
+    for (auto& [key, shelf] : shelves_) {
+      const bool is_orphan = shelf.body && shelf.body->expired();
+      for (EntryPointer& entry : shelf.entries) {
+        const bool stays = keeps_newest && !shelf.body && &entry == shelf.entries.data();
+        if (!stays && IsIdle(entry)) idle.emplace_back(is_orphan ? 0 : entry->last_use, &entry);
+      }
+    }
+    std::ranges::sort(idle);
+    for (const auto& [last_use, entry] : idle) {
+      if (last_use > 0 && bytes_ <= bytes) break;
+      bytes_ -= dropped.emplace_back(std::move(*entry))->plan.bytes;
+    }
+    for (auto each = shelves_.begin(); each != shelves_.end();) {
+      Shelf& shelf = each->second;
+      std::erase(shelf.entries, nullptr);
+      const bool is_spent = shelf.entries.empty() && shelf.body && shelf.body->expired();
+      each = is_spent ? shelves_.erase(each) : std::next(each);
+    }
+    swept_bytes_ = bytes_.load();
+    has_dropped = !dropped.empty();
   }
 }
 
 void PlanCache::Trim() {
-  {
-    Entries dropped;
-    const Lock lock(mutex_);
-    dropped.swap(entries_);
-    plan_bytes_ = 0;
-    for (auto& [graph, history] : histories_) history = {.bound = std::move(history.bound)};
+  Shrink(0);
+  const Lock lock(mutex_);
+  for (auto& [key, shelf] : shelves_) {
+    shelf.history = {};
+    shelf.displaced.clear();
   }
-  code_.Shrink(0, 0);
 }
 
 }  // namespace aliquot::internal

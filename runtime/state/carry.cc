@@ -5,146 +5,11 @@
 #include <set>
 
 #include "aliquot/allocator/status.h"
-#include "runtime/graph/graph_index.h"
+#include "runtime/state/carried_state.h"
+#include "runtime/state/lineage.h"
 
 namespace aliquot::internal {
 namespace {
-
-// How an output follows from an input.
-struct Lineage {
-  Carry::Kind kind = Carry::kReplaced;
-  int input = -1;
-  int axis = 0;                // Along which it grows.
-  bool windowed = false;       // Whether rows are dropped from its front.
-  std::vector<ValueId> rows;   // What is added.
-  ValueId starts = kNoValue;   // As Carry::starts_output.
-  Ints order;                  // In which it is updated.
-  ValueId updated = kNoValue;  // In that order.
-  int first_node = -1;         // That reads the input's elements.
-};
-
-class LineageTracer {
- public:
-  explicit LineageTracer(const Graph& graph) : graph_(graph), index_(graph) {}
-
-  Lineage Trace(ValueId output) const {
-    const Tensor& constant = graph_.values[BeforeIdentities(output)].constant;
-    if (InputAt(output) >= 0 || (constant && constant.elements() == 0)) {
-      return {Carry::kKept, InputAt(output)};
-    }
-    if (std::optional<Lineage> grows = TraceGrowth(output)) return *std::move(grows);
-    return TraceUpdate(output).value_or(Lineage());
-  }
-
- private:
-  ValueId BeforeIdentities(ValueId value) const {
-    while (index_.producer(value) >= 0 && graph_.nodes[index_.producer(value)].op == "Identity") {
-      value = graph_.nodes[index_.producer(value)].inputs[0];
-    }
-    return value;
-  }
-
-  const Node* Maker(ValueId value, std::initializer_list<std::string_view> ops) const {
-    const int at = index_.producer(BeforeIdentities(value));
-    return at >= 0 && std::ranges::count(ops, graph_.nodes[at].op) > 0 ? &graph_.nodes[at]
-                                                                       : nullptr;
-  }
-
-  int InputAt(ValueId value) const {
-    const auto found =
-        std::ranges::find(graph_.inputs, BeforeIdentities(value), &GraphInput::value);
-    return found != graph_.inputs.end() && found->shape
-               ? static_cast<int>(found - graph_.inputs.begin())
-               : -1;
-  }
-
-  std::optional<int64_t> LoneInt(const Node& node, size_t input, int64_t if_absent) const {
-    if (input >= node.inputs.size() || node.inputs[input] == kNoValue) return if_absent;
-    const auto values = graph_.values[node.inputs[input]].constant.values<int64_t>();
-    return values.size() == 1 ? std::optional(values[0]) : std::nullopt;
-  }
-
-  // Steps back over Slices that run to the end of one axis, and notes those axes.
-  ValueId BeforeWindows(ValueId value, Ints& axes) const {
-    while (const Node* slice = Maker(value, {"Slice"})) {
-      const std::optional<int64_t> axis = LoneInt(*slice, 3, 0);
-      if (!axis || LoneInt(*slice, 4, 1) != 1 ||
-          LoneInt(*slice, 2, 0) < std::numeric_limits<int32_t>::max()) {
-        break;
-      }
-      axes.push_back(*axis);
-      value = slice->inputs[0];
-    }
-    return value;
-  }
-
-  std::optional<Lineage> TraceGrowth(ValueId output) const {
-    const Node* cast = Maker(output, {"Cast"});
-    if (cast != nullptr) output = cast->inputs[0];
-    Ints axes;
-    const Node* join = Maker(BeforeWindows(output, axes), {"Concat", "_ExtendCache"});
-    if (join == nullptr || join->inputs.size() < 2) return std::nullopt;
-    Lineage lineage{Carry::kGrows, InputAt(BeforeWindows(join->inputs[0], axes))};
-    if (lineage.input < 0) return std::nullopt;
-    const auto dtype = static_cast<int64_t>(graph_.inputs[lineage.input].dtype);
-    if (cast != nullptr && cast->attributes.Get<int64_t>("to") != dtype) return std::nullopt;
-    lineage.windowed = !axes.empty();
-    if (join->op == "Concat") {
-      lineage.rows.assign(join->inputs.begin() + 1, join->inputs.end());
-    } else {
-      lineage.rows = {join->inputs[1]};
-      lineage.starts = join->inputs[2];
-      lineage.first_node = static_cast<int>(join - graph_.nodes.data());
-    }
-    axes.push_back(join->op == "Concat" ? join->attributes.Get<int64_t>("axis") : 2);
-    const Shape& shape = *graph_.inputs[lineage.input].shape;
-    for (int64_t& axis : axes) axis += axis < 0 ? shape.rank() : 0;
-    if (axes[0] < 0 || axes[0] >= shape.rank() || shape[axes[0]] != kAnyDim ||
-        std::ranges::count(axes, axes[0]) != std::ssize(axes)) {
-      return std::nullopt;
-    }
-    lineage.axis = static_cast<int>(axes[0]);
-    return lineage;
-  }
-
-  // The one node that reads the elements of a value that is no output; -1 if there is not just one.
-  int OnlyReader(ValueId value) const {
-    std::vector<int> readers = index_.readers(value);
-    std::erase_if(readers, [&](int node) { return graph_.nodes[node].op == "Shape"; });
-    return readers.size() == 1 && !index_.is_output(value) ? readers[0] : -1;
-  }
-
-  // Scatters, perhaps between a Transpose and its inverse, which are all that see the old elements.
-  std::optional<Lineage> TraceUpdate(ValueId output) const {
-    const Node* back = Maker(output, {"Transpose"});
-    Lineage lineage{.kind = Carry::kUpdated, .updated = back != nullptr ? back->inputs[0] : output};
-    ValueId value = lineage.updated;
-    while (const Node* scatter = Maker(value, {"ScatterND", "TensorScatter", "_ExtendCache"})) {
-      value = scatter->inputs[0];
-      lineage.first_node = OnlyReader(value);
-      if (lineage.first_node < 0 || BeforeIdentities(value) != value) return std::nullopt;
-    }
-    if (lineage.first_node < 0) return std::nullopt;
-    if (back != nullptr) {
-      const Node* forth = Maker(value, {"Transpose"});
-      if (forth == nullptr) return std::nullopt;
-      value = forth->inputs[0];
-      lineage.order = forth->attributes.Get<Ints>("perm");
-      lineage.first_node = BeforeIdentities(value) == value ? OnlyReader(value) : -1;
-    }
-    lineage.input = InputAt(value);
-    if (lineage.input < 0 || lineage.first_node < 0) return std::nullopt;
-    if (back == nullptr) return lineage;
-    Ints axes(graph_.inputs[lineage.input].shape->size());
-    std::iota(axes.begin(), axes.end(), 0);
-    const bool undone = !axes.empty() && std::ranges::is_permutation(lineage.order, axes) &&
-                        InverseOrder(lineage.order) == back->attributes.Get<Ints>("perm");
-    return undone ? std::optional(lineage) : std::nullopt;
-  }
-
-  const Graph& graph_;
-  const GraphIndex index_;
-};
 
 int InputNamed(const Graph& graph, std::string_view name) {
   for (int i = 0; i < std::ssize(graph.inputs); ++i) {
@@ -207,35 +72,75 @@ int AddOutput(Graph& graph, ValueId value) {
   return static_cast<int>(graph.outputs.size()) - 1;
 }
 
-void OutputNewRows(Graph& graph, const Lineage& lineage, const std::string& name, Carry& carry) {
+// The input becomes one with no elements, which stands for the past.
+void StoreAsPast(Graph& graph, const Carry& carry) {
   GraphInput& input = graph.inputs[carry.input];
-  carry.order.resize(input.shape->size());
-  std::iota(carry.order.begin(), carry.order.end(), 0);
-  std::rotate(carry.order.begin(), carry.order.begin() + lineage.axis,
-              carry.order.begin() + lineage.axis + 1);
-  StoreInOrder(graph, input, carry.order);
-  if (lineage.windowed) {
-    carry.shape_output = AddOutput(
-        graph, graph.AddNode("Shape", {graph.outputs[carry.output]}, {}, name + "#shape"));
+  const ValueId stored = StoreInOrder(graph, input, carry.order);
+  const std::string name = graph.values[stored].name;
+  graph.values[stored].name += "#joined";
+  input.value = graph.AddValue(name);
+  graph.nodes.push_back(
+      {kReadPastOp, {input.value}, {stored}, {{kPartAttribute, carry.input}}, name + "#joined"});
+}
+
+// What the nodes between the joins and `value` make of the new rows alone.
+ValueId NewRowsIn(ValueId value, const Lineage& lineage, const GraphIndex& index, Graph& graph,
+                  std::map<ValueId, ValueId>& made) {
+  if (made.contains(value)) return made[value];
+  const int at = index.producer(value);
+  Node node = graph.nodes[at];
+  if (lineage.windows.contains(at)) return NewRowsIn(node.inputs[0], lineage, index, graph, made);
+  if (lineage.joins.contains(at)) {
+    node.inputs.erase(node.inputs.begin());
+    if (node.inputs.size() == 1) return node.inputs[0];
+  } else {
+    for (ValueId& input :
+         std::span(node.inputs).first(node.op == "Concat" ? node.inputs.size() : 1)) {
+      input = NewRowsIn(input, lineage, index, graph, made);
+    }
   }
-  if (lineage.starts != kNoValue) {
+  node.name += "#rows";
+  for (ValueId& output : node.outputs) {
+    if (output != kNoValue)
+      output = made[output] = graph.AddValue(graph.values[output].name + "#rows");
+  }
+  graph.nodes.push_back(std::move(node));
+  return made[value];
+}
+
+void OutputNewRows(Graph& graph, const Lineage& lineage, const GraphIndex& index,
+                   const std::string& name, Carry& carry) {
+  StoreAsPast(graph, carry);
+  const ValueId whole = graph.outputs[carry.output];
+  if (!lineage.windows.empty()) {
+    carry.shape_output = AddOutput(graph, graph.AddNode("Shape", {whole}, {}, name + "#shape"));
+    carry.least_window = lineage.least_window;
+  }
+  for (const int join : lineage.joins) {
+    Node& extend = graph.nodes[join];
+    if (extend.op == "Concat") continue;
     // It is a Concat as long as the sequences keep in step, which the state checks.
-    Node& extend = graph.nodes[lineage.first_node];
+    carry.starts_output = AddOutput(graph, extend.inputs[2]);
     extend.op = "Concat";
     extend.inputs.resize(2);
-    extend.attributes = {{"axis", lineage.axis}};
-    carry.starts_output = AddOutput(graph, lineage.starts);
+    extend.attributes = {{"axis", 2}};
   }
-  const ValueId rows =
-      lineage.rows.size() == 1
-          ? lineage.rows[0]
-          : graph.AddNode("Concat", lineage.rows, {{"axis", lineage.axis}}, name + "#rows");
+  std::map<ValueId, ValueId> made;
+  const ValueId rows = NewRowsIn(whole, lineage, index, graph, made);
   graph.outputs[carry.output] =
       graph.AddNode("Transpose", {rows}, {{"perm", carry.order}}, name + "#new");
 }
 
+Ints OrderOfPast(const Graph& graph, const Lineage& lineage) {
+  Ints order(graph.inputs[lineage.input].shape->size());
+  std::iota(order.begin(), order.end(), 0);
+  for (const int axis : {BatchAxis(graph, lineage.input, lineage.axis), lineage.axis}) {
+    std::ranges::stable_partition(order, [&](int64_t each) { return each == axis; });
+  }
+  return order;
+}
+
 void OutputUpdated(Graph& graph, const Lineage& lineage, Carry& carry) {
-  carry.order = lineage.order;
   if (carry.order.empty()) return;
   const ValueId stored = StoreInOrder(graph, graph.inputs[carry.input], carry.order);
   Node& transpose = graph.nodes[lineage.first_node];
@@ -247,6 +152,24 @@ void OutputUpdated(Graph& graph, const Lineage& lineage, Carry& carry) {
 
 }  // namespace
 
+int BatchAxis(const Graph& graph, int input, int positions) {
+  const GraphInput& part = graph.inputs[input];
+  if (!part.shape) return -1;
+  std::vector<int> free_axes;
+  for (int axis = 0; axis < part.shape->rank(); ++axis) {
+    if (axis != positions && (*part.shape)[axis] == kAnyDim) free_axes.push_back(axis);
+  }
+  if (free_axes.size() == 1) return free_axes[0];
+  for (const int axis : free_axes) {
+    const auto starts_with_it = [&](const GraphInput& other) {
+      return &other != &part && !other.dim_names.empty() && !other.dim_names[0].empty() &&
+             axis < std::ssize(part.dim_names) && other.dim_names[0] == part.dim_names[axis];
+    };
+    if (axis == 0 || std::ranges::any_of(graph.inputs, starts_with_it)) return axis;
+  }
+  return -1;
+}
+
 Ints InverseOrder(const Ints& order) {
   Ints inverse(order.size());
   for (int64_t i = 0; i < std::ssize(order); ++i) inverse[order[i]] = i;
@@ -254,7 +177,7 @@ Ints InverseOrder(const Ints& order) {
 }
 
 StatePairs FindPairs(const Graph& graph, const std::vector<std::string>& output_names) {
-  const LineageTracer tracer(graph);
+  LineageTracer tracer(graph);
   StatePairs pairs;
   std::set<int> taken;
   for (const bool by_name : {true, false}) {
@@ -274,7 +197,7 @@ absl::StatusOr<CarryingGraph> MakeCarryingGraph(Graph graph,
                                                 const StatePairs& pairs) {
   std::vector<Carry> carries;
   std::vector<Lineage> lineages;
-  const LineageTracer tracer(graph);
+  LineageTracer tracer(graph);
   for (const auto& [output, input] : pairs) {
     const auto found = std::ranges::find(output_names, output);
     if (found == output_names.end()) return Invalid("the model has no output '", output, "'");
@@ -284,18 +207,25 @@ absl::StatusOr<CarryingGraph> MakeCarryingGraph(Graph graph,
     if (std::ranges::count(carries, carry.input, &Carry::input) > 0) {
       return Invalid("two outputs are carried to the input '", input, "'");
     }
-    const Lineage& lineage = lineages.emplace_back(tracer.Trace(graph.outputs[carry.output]));
+    Lineage& lineage = lineages.emplace_back(tracer.Trace(graph.outputs[carry.output]));
     if (lineage.input >= 0 && lineage.input != carry.input) {
-      return Invalid("the output '", output, "' continues the input '",
-                     graph.values[graph.inputs[lineage.input].value].name, "', not '", input, "'");
+      // A delay line hands one part on to another, but nothing hands on a cache that it extends.
+      const std::string& other = graph.values[graph.inputs[lineage.input].value].name;
+      if (lineage.kind != Carry::kKept &&
+          std::ranges::count(pairs, other, &StatePairs::value_type::second) > 0) {
+        return Invalid("the output '", output, "' continues the input '", other, "', not '", input,
+                       "'");
+      }
+      lineage = {};
     }
     carry.kind = lineage.kind;
+    carry.order = carry.kind == Carry::kGrows ? OrderOfPast(graph, lineage) : lineage.order;
     carries.push_back(std::move(carry));
   }
   for (size_t i = 0; i < carries.size(); ++i) {
     Carry& carry = carries[i];
     if (carry.kind == Carry::kGrows) {
-      OutputNewRows(graph, lineages[i], output_names[carry.output], carry);
+      OutputNewRows(graph, lineages[i], tracer.index(), output_names[carry.output], carry);
     } else if (carry.kind == Carry::kUpdated) {
       OutputUpdated(graph, lineages[i], carry);
     } else if (carry.kind == Carry::kKept) {
@@ -315,7 +245,6 @@ CarryingGraph MakeOpeningGraph(Graph graph, const CarryingGraph& later,
     carries.push_back({carry.kind == Carry::kGrows ? Carry::kGrows : Carry::kReplaced, carry.input,
                        carry.output, carry.order});
     if (carry.order.empty()) continue;
-    StoreInOrder(graph, graph.inputs[carry.input], carry.order);
     ValueId& output = graph.outputs[carry.output];
     output = graph.AddNode("Transpose", {output}, {{"perm", carry.order}},
                            output_names[carry.output] + "#new");

@@ -16,13 +16,14 @@ struct Carry {
   Kind kind = kReplaced;
   int input = -1;
   int output = -1;
-  // The declared axes in the order in which they are stored; empty if that is their own. Rows that
-  // are to be added come first, since a tensor is one dense run of bytes.
+  // The declared axes in the order in which they are stored; empty if that is their own. A cache
+  // that grows has its rows first, and then its batch.
   Ints order;
   // Further outputs of a cache that grows, or -1: the shape that it has after a window has dropped
   // rows, and the row at which each sequence asks for its new ones to go.
   int shape_output = -1;
   int starts_output = -1;
+  int64_t least_window = 0;  // While it has fewer rows than this, none has been dropped.
 };
 
 struct CarryingGraph {
@@ -33,9 +34,9 @@ struct CarryingGraph {
 // The pairs that State::Create takes by default, of a simplified graph.
 StatePairs FindPairs(const Graph& graph, const std::vector<std::string>& output_names);
 
-// Where a stored form differs from the declared one, a Transpose restores that for the nodes that
-// read it. Attention reads through it, and the Concat, so that neither runs; any other reader gets
-// a copy, as it would without a state. Fails on a pair that is plainly wrong.
+// Where a stored form differs from the declared one, a kReadPastOp and a Transpose restore that for
+// the nodes that read it. Attention reads through them, and the Concat, so that none runs; any
+// other reader gets a copy, as it would without a state. Fails on a pair that is plainly wrong.
 absl::StatusOr<CarryingGraph> MakeCarryingGraph(Graph graph,
                                                 const std::vector<std::string>& output_names,
                                                 const StatePairs& pairs);
@@ -43,6 +44,11 @@ absl::StatusOr<CarryingGraph> MakeCarryingGraph(Graph graph,
 // For a graph that reads none of the state, and gives it to the steps of `later` in their form.
 CarryingGraph MakeOpeningGraph(Graph graph, const CarryingGraph& later,
                                const std::vector<std::string>& output_names);
+
+// The axis of an input, other than `positions`, that the declared shapes show to be the batch: the
+// one named as another input's first, or else a free one that is the first or the only one. -1 if
+// they do not tell.
+int BatchAxis(const Graph& graph, int input, int positions);
 
 Ints InverseOrder(const Ints& order);
 

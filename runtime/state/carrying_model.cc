@@ -2,17 +2,17 @@
 
 #include <algorithm>
 
+#include "aliquot/runtime/kernel.h"
 #include "runtime/graph/graph_index.h"
 #include "runtime/graph/inline_branch.h"
 #include "runtime/graph/normalize.h"
-#include "runtime/model/model_state.h"
 
 namespace aliquot::internal {
 namespace {
 
 // The input that chooses the branch, if the graph ends in an If; otherwise -1.
 int SwitchOf(const Graph& graph) {
-  if (graph.nodes.empty() || graph.nodes.back().op != "If") return -1;
+  if (graph.nodes.empty() || !FindOp(graph.nodes.back().op)->chooses_body) return -1;
   const auto input =
       std::ranges::find(graph.inputs, graph.nodes.back().inputs[0], &GraphInput::value);
   return input != graph.inputs.end() ? static_cast<int>(input - graph.inputs.begin()) : -1;
@@ -61,16 +61,17 @@ absl::Status MakeRunnable(Graph& graph) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<CarryingModel> MakeCarryingModel(const ModelState& model, const StatePairs& given) {
-  const std::vector<std::string>& names = model.output_names;
-  StatePairs pairs = given.empty() ? FindPairs(model.graph, names) : given;
+absl::StatusOr<CarryingModel> MakeCarryingModel(const Graph& whole,
+                                                const std::vector<std::string>& names,
+                                                const StatePairs& given) {
+  StatePairs pairs = given.empty() ? FindPairs(whole, names) : given;
   if (pairs.empty()) {
     return Invalid("no output extends an input or continues one by its name: give the pairs");
   }
-  Graph later = model.graph, first;
-  int switch_input = SwitchOf(model.graph);
+  Graph later = whole, first;
+  int switch_input = SwitchOf(whole);
   if (switch_input >= 0) {
-    ALIQUOT_ASSIGN_OR_RETURN(first, BranchOf(model.graph, false));
+    ALIQUOT_ASSIGN_OR_RETURN(first, BranchOf(whole, false));
     if (ReadsAnyOf(first, pairs)) switch_input = -1;
   }
   if (switch_input >= 0) {
@@ -94,13 +95,12 @@ absl::StatusOr<CarryingModel> MakeCarryingModel(const ModelState& model, const S
 
 }  // namespace
 
-absl::StatusOr<const CarryingModel*> CarryingModels::For(const ModelState& model,
-                                                         const StatePairs& pairs) {
+absl::StatusOr<const CarryingModel*> CarryingModels::For(const StatePairs& pairs) {
   const Lock lock(mutex_);
   for (const CarryingModel& made : made_) {
     if (pairs.empty() ? made.by_default : made.pairs == pairs) return &made;
   }
-  ALIQUOT_ASSIGN_OR_RETURN(CarryingModel made, MakeCarryingModel(model, pairs));
+  ALIQUOT_ASSIGN_OR_RETURN(CarryingModel made, MakeCarryingModel(graph_, output_names_, pairs));
   return &made_.emplace_back(std::move(made));
 }
 

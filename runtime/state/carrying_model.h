@@ -8,8 +8,6 @@
 
 namespace aliquot::internal {
 
-struct ModelState;
-
 // For one set of pairs. Immutable.
 struct CarryingModel : CarryingGraph {
   StatePairs pairs;
@@ -25,10 +23,16 @@ struct CarryingModel : CarryingGraph {
 // Thread-safe. They stay as long as the model, whose plans refer to their graphs.
 class CarryingModels {
  public:
+  // Both must outlive it.
+  CarryingModels(const Graph& graph, const std::vector<std::string>& output_names)
+      : graph_(graph), output_names_(output_names) {}
+
   // With no pairs, the one for the default pairs.
-  absl::StatusOr<const CarryingModel*> For(const ModelState& model, const StatePairs& pairs);
+  absl::StatusOr<const CarryingModel*> For(const StatePairs& pairs);
 
  private:
+  const Graph& graph_;
+  const std::vector<std::string>& output_names_;
   ForkSafeMutex mutex_;
   std::list<CarryingModel> made_ ALIQUOT_GUARDED_BY(mutex_);
 };

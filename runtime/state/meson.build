@@ -1,8 +1,7 @@
 runtime_sources += files(
+  'carried_state.cc',
   'carry.cc',
   'carrying_model.cc',
-  'state.cc',
-  'state_feeds.cc',
-  'state_step.cc',
-  'undo_log.cc',
+  'lineage.cc',
+  'past.cc',
 )

@@ -6,8 +6,8 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include "aliquot/allocator/arena.h"
 #include "aliquot/runtime/kernel.h"
-#include "runtime/state/contents.h"
 
 namespace aliquot {
 namespace {
@@ -15,7 +15,7 @@ namespace {
 constexpr int64_t kRowWidth = 300;
 
 // Adds the negated rows to a list, and gives one row of that, by an index that may be wrong.
-Model ListModel() {
+Model ListModel(ModelOptions options = {}) {
   Graph graph;
   const ValueId past = graph.AddInput("past", DType::kFloat32, {1, kAnyDim, kRowWidth});
   const ValueId rows = graph.AddInput("rows", DType::kFloat32, {1, kAnyDim, kRowWidth});
@@ -23,7 +23,7 @@ Model ListModel() {
   const ValueId present =
       graph.AddNode("Concat", {past, graph.AddNode("Neg", {rows})}, {{"axis", 1}}, "present");
   graph.outputs = {graph.AddNode("Gather", {present, pick}, {{"axis", 1}}, "picked"), present};
-  return *Model::Create(std::move(graph));
+  return *Model::Create(std::move(graph), std::move(options));
 }
 
 absl::StatusOr<StepResult> AddRows(State& state, const std::vector<float>& rows, int64_t pick) {
@@ -32,20 +32,22 @@ absl::StatusOr<StepResult> AddRows(State& state, const std::vector<float>& rows,
        {"pick", *Tensor::FromValues<int64_t>({}, {pick})}});
 }
 
-TEST(State, NeverMovesAnOldRow) {
-  const Model model = ListModel();
-  State state = *State::Create(model);
-  EXPECT_EQ(state.pairs(), (StatePairs{{"present", "past"}}));
-  const auto first_row = [&] { return internal::StateContents::Of(state).parts[0].tensor().raw(); };
-  const std::vector<float> rows(100 * kRowWidth, 1);
-  ASSERT_TRUE(AddRows(state, rows, 0).ok());
-  const std::byte* const start = first_row();
-  for (int step = 0; step < 10; ++step) {
-    ASSERT_TRUE(state.Truncate(state.length() - 7).ok());
-    ASSERT_TRUE(AddRows(state, rows, 0).ok());
-    EXPECT_EQ(first_row(), start);
+TEST(State, BranchesShareTheirPast) {
+  Arena arena;
+  const Model model = ListModel({.allocator = &arena});
+  State prompt = *State::Create(model);
+  EXPECT_EQ(prompt.pairs(), (StatePairs{{"present", "past"}}));
+  ASSERT_TRUE(AddRows(prompt, std::vector<float>(1000 * kRowWidth, 1), 0).ok());
+  EXPECT_EQ(prompt.bytes(), 1000 * kRowWidth * sizeof(float));
+  model.Trim();
+  const size_t before = arena.Stats().live_bytes;
+  std::vector<State> branches;
+  for (int i = 0; i < 8; ++i) {
+    ASSERT_TRUE(
+        AddRows(branches.emplace_back(prompt.Clone()), std::vector<float>(kRowWidth), 0).ok());
   }
-  EXPECT_EQ(state.bytes(), 1030 * kRowWidth * sizeof(float));
+  model.Trim();
+  EXPECT_LT(arena.Stats().live_bytes - before, prompt.bytes() / 2);
 }
 
 TEST(State, AgreesWithAnOracleThroughClonesTruncationsAndFailedSteps) {

@@ -6,6 +6,7 @@
 #include "runtime/compile/compile.h"
 #include "runtime/compile/phases.h"
 #include "runtime/execute/step.h"
+#include "runtime/model/plan_cache.h"
 #include "safety/checkers.h"
 #include "tests/safety/random_graph.h"
 #include "tests/test_util.h"
@@ -96,9 +97,9 @@ class PlantedFault : public testing::Test {
     for (size_t i = 1; i < graph.nodes.size(); ++i)
       graph.nodes[i].after = graph.nodes[i - 1].outputs;
     graph.values[x].type = TensorType{kFloat, feed.shape()};
-    Must(internal::Settle(graph, 1));
-    program = Must(internal::Compile(graph, {}));
-    ASSERT_TRUE(internal::VerifyProgram(*program, {&fed, 1}, 1).findings.empty());
+    Must(internal::Settle(graph, own.context));
+    program = Must(internal::Compile(graph, own.context));
+    ASSERT_TRUE(internal::VerifyProgram(*program, {&fed, 1}, own.context).findings.empty());
   }
 
   Instruction& At(std::string_view name) {
@@ -111,7 +112,7 @@ class PlantedFault : public testing::Test {
 
   void Expect(Hazard hazard, const char* node, const char* victim, int64_t begin, int64_t end,
               const char* reader) {
-    const CheckReport report = Must(internal::CheckProgram(*program, {}, {&fed, 1}));
+    const CheckReport report = Must(internal::CheckProgram(*program, own.context, {&fed, 1}));
     ASSERT_FALSE(report.findings.empty());
     const Finding& found = report.findings[0];
     EXPECT_EQ(Text(NameOf(found.hazard), " ", found.node, " ", found.victim, " ", found.begin, " ",
@@ -125,8 +126,8 @@ class PlantedFault : public testing::Test {
       EXPECT_TRUE(FailsWith(spoilt, "'x' was planned for float32[6]"));
       return;
     }
-    const auto unshared =
-        Must(internal::Compile(graph, {.alias = false, .forward = false, .plan = false}));
+    const internal::OwnContext off({.alias = false, .forward = false, .plan = false});
+    const auto unshared = Must(internal::Compile(graph, off.context));
     const std::vector<float> fed_values = ValuesOf(feed);
     const StepResult expected = Must(Execute(*unshared));
     ASSERT_TRUE(spoilt.ok()) << spoilt.status();
@@ -138,9 +139,10 @@ class PlantedFault : public testing::Test {
 
   absl::StatusOr<StepResult> Execute(const Program& plan) {
     const auto arena = Must(internal::Storage::Allocate(plan.arena_bytes, DefaultAllocator()));
-    return internal::Step::Run(plan, {}, {&fed, 1}, {}, {.arena = arena});
+    return internal::Step::Run(plan, own.context, {&fed, 1}, {}, {.arena = arena});
   }
 
+  const internal::OwnContext own;
   Graph graph;
   const ValueId x = graph.AddInput("x", kFloat, {6});
   Tensor feed = Sample({6});

@@ -8,6 +8,7 @@
 #include "runtime/model/model_state.h"
 #include "tests/ops/deployed_samples.h"
 #include "tests/ops/tensorflow/samples.h"
+#include "tests/runtime/programs.h"
 #include "tests/safety/random_graph.h"
 #include "tests/test_util.h"
 
@@ -102,21 +103,22 @@ void AddRewrittenNodes(std::vector<KernelSample>& samples) {
   for (uint64_t seed = 7; seed < 1000; seed += 8) {
     const RandomCase given = MakeRandomCase(seed);
     const Model model = Must(Model::Create(given.graph));
-    const auto program = Must(internal::ModelState::Of(model).ProgramFor(given.feeds));
-    for (const internal::Instruction& instruction : program->instructions) {
-      const Node& node = *instruction.node;
-      if (!node.op.starts_with('_') || instruction.deferred || !node.bodies.empty()) continue;
-      KernelSample sample{node.op, {}, node.attributes, static_cast<int>(node.outputs.size())};
-      std::string form = node.op;
-      for (const ValueId id : node.inputs) {
-        Tensor& input = sample.inputs.emplace_back();
-        if (id == kNoValue) continue;
-        const Value& value = program->graph.values[id];
-        input = value.constant ? value.constant : Random(value.type->shape, value.type->dtype);
-        form += Text(" ", input.shape().rank(), input.bytes() == 0 ? " empty" : "");
+    VisitPrograms(model, given.feeds, [&](const internal::Program& program) {
+      for (const internal::Instruction& instruction : program.instructions) {
+        const Node& node = *instruction.node;
+        if (!node.op.starts_with('_') || instruction.deferred || !node.bodies.empty()) continue;
+        KernelSample sample{node.op, {}, node.attributes, static_cast<int>(node.outputs.size())};
+        std::string form = node.op;
+        for (const ValueId id : node.inputs) {
+          Tensor& input = sample.inputs.emplace_back();
+          if (id == kNoValue) continue;
+          const Value& value = program.graph.values[id];
+          input = value.constant ? value.constant : Random(value.type->shape, value.type->dtype);
+          form += Text(" ", input.shape().rank(), input.bytes() == 0 ? " empty" : "");
+        }
+        if (++seen[form] <= 2) samples.push_back(std::move(sample));
       }
-      if (++seen[form] <= 2) samples.push_back(std::move(sample));
-    }
+    });
   }
 }
 

@@ -14,14 +14,13 @@ namespace {
 
 // Registered for good, so it acts only on graphs whose input has its name.
 void PlantPass(const std::string& name, Phase phase, void (*spoil)(Graph&, Node&)) {
-  RegisterPass({name, phase, phase == Phase::kLower ? -1 : 5000,
-                [=](Graph& graph, const ModelOptions&) {
-                  if (!graph.inputs.empty() && graph.values[graph.inputs[0].value].name == name) {
-                    for (Node& node : graph.nodes) spoil(graph, node);
-                  }
-                  return absl::OkStatus();
-                },
-                /*holds_for_other_sizes=*/true});
+  RegisterPass(
+      {name, phase, phase == Phase::kLower ? -1 : 5000, [=](Graph& graph, const ModelOptions&) {
+         if (!graph.inputs.empty() && graph.values[graph.inputs[0].value].name == name) {
+           for (Node& node : graph.nodes) spoil(graph, node);
+         }
+         return absl::OkStatus();
+       }});
 }
 
 // Two convolutions with a join between them, and a product, which must be lowered to run.
@@ -87,8 +86,7 @@ TEST(PassCheck, NamesAWrongLayout) {
 
 TEST(PassCheck, NamesAWrongCut) {
   RegisterPass(
-      {"wrong-cut", Phase::kCut, 5000,
-       [](Graph& graph, const ModelOptions&) {
+      {"wrong-cut", Phase::kCut, 5000, [](Graph& graph, const ModelOptions&) {
          if (graph.inputs.empty() || graph.values[graph.inputs[0].value].name != "wrong-cut") {
            return absl::OkStatus();
          }
@@ -99,8 +97,7 @@ TEST(PassCheck, NamesAWrongCut) {
          graph.nodes[at] = {
              "Concat", {pieces[1], pieces[0]}, graph.nodes[at].outputs, {{"axis", 0}}, "pieces"};
          return absl::OkStatus();
-       },
-       /*holds_for_other_sizes=*/true});
+       }});
   ExpectBlamed(CheckNetwork("wrong-cut", false), "wrong-cut", "cost");
 }
 
@@ -124,14 +121,12 @@ TEST(PassCheck, NamesAPassThatSpoilsAWeightInPlace) {
 // Its pass makes a Tanh of the Sin that has its name. Both rise over the feed.
 CheckReport CheckWithWrongSine(const std::string& name, Phase phase,
                                absl::FunctionRef<ValueId(Graph&, ValueId)> build) {
-  RegisterPass({name, phase, 5000,
-                [=](Graph& graph, const ModelOptions&) {
+  RegisterPass({name, phase, 5000, [=](Graph& graph, const ModelOptions&) {
                   for (Node& node : graph.nodes) {
                     if (node.op == "Sin" && node.name == name) node.op = "Tanh";
                   }
                   return absl::OkStatus();
-                },
-                /*holds_for_other_sizes=*/true});
+                }});
   Graph graph;
   graph.outputs = {build(graph, graph.AddInput("x", DType::kFloat32, {3}))};
   return Must(

@@ -87,7 +87,8 @@ class Generator {
                                                  : nullptr);
     }
     const Node node{op, inputs, std::vector<ValueId>(outputs), attributes};
-    const auto prepared = internal::PreparedNode::Make(node, types, values, 1);
+    const auto prepared =
+        internal::PreparedNode::Make(node, types, values, internal::Context::Bare());
     constexpr size_t kMostBytes = 64 << 10;
     if (!prepared.ok() || prepared->deferred || prepared->outputs[0].type->bytes() > kMostBytes) {
       return inputs[0];

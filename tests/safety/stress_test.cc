@@ -11,7 +11,9 @@
 #include "aliquot/safety/check.h"
 #include "runtime/compile/compile.h"
 #include "runtime/compile/phases.h"
+#include "runtime/execute/step.h"
 #include "runtime/model/model_state.h"
+#include "tests/runtime/programs.h"
 #include "tests/safety/random_graph.h"
 #include "tests/test_util.h"
 
@@ -55,14 +57,17 @@ void ExpectClose(const std::vector<Tensor>& got, const std::vector<Tensor>& want
 
 // The graph as it was written: it is lowered and no more, and nothing is shared.
 std::vector<Tensor> RunAsWritten(const Model& model, RandomCase given) {
-  Must(internal::RunPhase(Phase::kLower, given.graph, {}));
+  const internal::OwnContext own({.alias = false, .forward = false, .plan = false});
+  Must(internal::RunPhase(Phase::kLower, given.graph, own.context));
   for (const GraphInput& input : given.graph.inputs) {
     given.graph.values[input.value].type = TensorType{input.dtype, *input.shape};
   }
-  Must(internal::Settle(given.graph, 1));
-  const auto program = Must(
-      internal::Compile(std::move(given.graph), {.alias = false, .forward = false, .plan = false}));
-  return Must(internal::ModelState::Of(model).Run(*program, given.feeds, {})).outputs;
+  Must(internal::Settle(given.graph, own.context));
+  std::vector<const Tensor*> feeds;
+  feeds.reserve(model.inputs().size());
+  for (const Model::Input& input : model.inputs()) feeds.push_back(&given.feeds.at(input.name));
+  const auto program = Must(internal::Compile(std::move(given.graph), own.context));
+  return Must(internal::Step::Run(*program, own.context, feeds, {}, {})).outputs;
 }
 
 // Two forms of one convolution leave the layouts to oneDNN, which on AVX-512 chooses differently.
@@ -103,9 +108,9 @@ TEST(RandomGraphs, SharingChangesNoBit) {
     guard.Verify();
     EXPECT_EQ(guard.fault_count(), 0);
     if (HasFailure()) {
-      ADD_FAILURE() << Listing(given.graph) << "\nbecame\n"
-                    << Listing(
-                           Must(internal::ModelState::Of(model).ProgramFor(given.feeds))->graph);
+      VisitPrograms(model, given.feeds, [&](const internal::Program& program) {
+        ADD_FAILURE() << Listing(given.graph) << "\nbecame\n" << Listing(program.graph);
+      });
     }
   });
   EXPECT_GT(forwarded, 0);

@@ -56,6 +56,8 @@ void PrintText(const Session& session, const CheckReport& report) {
   if (report.passes_compared > 0) {
     std::cout << "  compared  the graph as written with what " << report.passes_compared
               << " passes make of it\n";
+  } else {
+    std::cout << "  compared  no pass, so only the sharing of memory was checked\n";
   }
   if (report.rounding_is_amplified) {
     std::cout

@@ -44,7 +44,7 @@ class BandLoop {
     SetSteps(banding.share);
   }
 
-  absl::StatusOr<std::optional<Node>> Make(int threads) const {
+  absl::StatusOr<std::optional<Node>> Make(const internal::Context& context) const {
     // A node may take an image whole, as one that broadcasts a single row does, but not one of
     // these.
     if (std::ranges::any_of(images_, [&](const Image& image) {
@@ -63,7 +63,7 @@ class BandLoop {
       if (form == last_form && Extend(runs.back(), starts)) continue;
       if (runs.size() == kMaxBandForms) return std::nullopt;
       Graph body = Body(band);
-      ALIQUOT_RETURN_IF_ERROR(internal::Settle(body, threads));
+      ALIQUOT_RETURN_IF_ERROR(internal::Settle(body, context));
       const Ints steps(starts.size());
       runs.push_back({std::make_shared<const Graph>(std::move(body)), 1, std::move(starts), steps});
       last_form = std::move(form);
@@ -352,7 +352,7 @@ class BandLoop {
 
 std::optional<BandContext> BandRuleFor(const Graph& graph, const Node& node) {
   const OpDef& op = *FindOp(node.op);
-  if (op.has_side_effects || node.outputs.size() != 1 || node.inputs.empty() ||
+  if (op.has_side_effects || op.is_random || node.outputs.size() != 1 || node.inputs.empty() ||
       !HasSizes(graph, node))
     return std::nullopt;
   BandContext at{graph, node, std::vector(node.inputs.size(), BandContext::Use::kWhole)};
@@ -364,12 +364,12 @@ std::optional<BandContext> BandRuleFor(const Graph& graph, const Node& node) {
 
 absl::StatusOr<std::optional<Graph>> LoopOverBands(const Graph& graph,
                                                    const std::vector<Banding>& bandings,
-                                                   int threads) {
+                                                   const internal::Context& context) {
   const internal::GraphIndex index(graph);
   Graph looped = graph;
   for (const Banding& banding : bandings) {
     ALIQUOT_ASSIGN_OR_RETURN(std::optional<Node> loop,
-                             BandLoop(graph, index, banding).Make(threads));
+                             BandLoop(graph, index, banding).Make(context));
     if (!loop) return std::nullopt;
     for (const int node : banding.nodes) looped.nodes[node].outputs.clear();
     looped.nodes[banding.nodes.back()] = *std::move(loop);

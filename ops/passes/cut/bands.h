@@ -28,6 +28,6 @@ std::vector<Banding> ChooseBands(const Graph& graph, const internal::MemoryProfi
 // too many different forms.
 absl::StatusOr<std::optional<Graph>> LoopOverBands(const Graph& graph,
                                                    const std::vector<Banding>& bandings,
-                                                   int threads);
+                                                   const internal::Context& context);
 
 }  // namespace aliquot::ops::cut

@@ -5,14 +5,12 @@
 #include <algorithm>
 #include <numeric>
 
-#include "aliquot/runtime/pass.h"
 #include "ops/passes/cut/apply.h"
 #include "ops/passes/cut/bands.h"
 #include "ops/passes/cut/batch.h"
 #include "ops/prepare/support.h"
 #include "runtime/compile/compile.h"
 #include "runtime/compile/phases.h"
-#include "runtime/execute/body.h"
 #include "runtime/graph/graph_index.h"
 
 namespace aliquot::ops::cut {
@@ -68,9 +66,9 @@ struct Choice {
 class Chooser {
  public:
   // With a limit, it stops as soon as the arena is within that.
-  Chooser(const Terms& terms, int threads, std::optional<size_t> limit)
-      : terms_(terms), threads_(threads), limit_(limit) {
-    terms_.least_piece_bytes *= threads;
+  Chooser(const Terms& terms, const internal::Context& context, std::optional<size_t> limit)
+      : terms_(terms), context_(&context), limit_(limit) {
+    terms_.least_piece_bytes *= context.options->threads;
   }
 
   absl::StatusOr<Choice> Run(Graph graph, bool cuts_batch) && {
@@ -92,7 +90,7 @@ class Chooser {
 
  private:
   absl::StatusOr<MemoryProfile> Profile(const Graph& graph) const {
-    return internal::ProfileMemory(graph, threads_, /*plan=*/limit_.has_value());
+    return internal::ProfileMemory(graph, *context_, /*plan=*/limit_.has_value());
   }
 
   bool IsDone() const { return limit_ && std::cmp_less_equal(profile_.arena_bytes, *limit_); }
@@ -103,7 +101,7 @@ class Chooser {
   }
 
   absl::StatusOr<bool> Try(Graph graph, double least_gain) {
-    ALIQUOT_RETURN_IF_ERROR(internal::Settle(graph, threads_));
+    ALIQUOT_RETURN_IF_ERROR(internal::Settle(graph, *context_));
     ALIQUOT_ASSIGN_OR_RETURN(MemoryProfile profile, Profile(graph));
     if (!IsLower(profile, least_gain)) return false;
     graph_ = std::move(graph);
@@ -119,7 +117,7 @@ class Chooser {
           return CopiesForBatch(graph_, graph_.nodes[entry.first]);
         });
     const auto cut_further = [&](Graph& body) -> absl::Status {
-      ALIQUOT_RETURN_IF_ERROR(internal::Settle(body, threads_));
+      ALIQUOT_RETURN_IF_ERROR(internal::Settle(body, *context_));
       Chooser inner = *this;
       inner.limit_.reset();
       ALIQUOT_ASSIGN_OR_RETURN(Choice choice,
@@ -137,9 +135,10 @@ class Chooser {
   absl::StatusOr<bool> CutBands(int64_t peak) {
     if (peak < terms_.least_banded_peak) return false;
     const std::vector<Banding> bandings =
-        ChooseBands(graph_, profile_, terms_.band_overhead, threads_);
+        ChooseBands(graph_, profile_, terms_.band_overhead, context_->options->threads);
     if (bandings.empty()) return false;
-    ALIQUOT_ASSIGN_OR_RETURN(std::optional<Graph> graph, LoopOverBands(graph_, bandings, threads_));
+    ALIQUOT_ASSIGN_OR_RETURN(std::optional<Graph> graph,
+                             LoopOverBands(graph_, bandings, *context_));
     return graph ? Try(*std::move(graph), terms_.least_gain) : false;
   }
 
@@ -301,7 +300,7 @@ class Chooser {
   }
 
   Terms terms_;
-  int threads_;
+  const internal::Context* context_;
   std::optional<size_t> limit_;
   Graph graph_;
   MemoryProfile profile_;
@@ -309,7 +308,9 @@ class Chooser {
 
 }  // namespace
 
-absl::Status ChooseCuts(Graph& graph, const ModelOptions& options) {
+absl::Status ChooseCuts(internal::PassInput& input) {
+  Graph& graph = input.graph();
+  const ModelOptions& options = *input.context().options;
   const auto can_be_cut = [&](const Node& node) {
     return RuleFor(graph, node) || BandRuleFor(graph, node);
   };
@@ -317,11 +318,12 @@ absl::Status ChooseCuts(Graph& graph, const ModelOptions& options) {
   // Cuts may round differently, so the sharing switches must not bear on them.
   ModelOptions sharing = options;
   sharing.alias = sharing.forward = sharing.plan = true;
-  const internal::BodyOptions bodies(sharing);
+  internal::Context context = input.context();
+  context.options = &sharing;
   const std::optional<size_t> limit =
       options.prefer == Prefer::kSpeed ? options.memory_limit : std::nullopt;
   const auto choose = [&](const Terms& terms) {
-    return Chooser(terms, options.threads, limit).Run(graph, /*cuts_batch=*/true);
+    return Chooser(terms, context, limit).Run(graph, /*cuts_batch=*/true);
   };
   ALIQUOT_ASSIGN_OR_RETURN(Choice choice,
                            choose(options.prefer == Prefer::kSpeed ? kNextToNothing : kAnyCost));

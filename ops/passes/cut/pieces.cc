@@ -5,7 +5,6 @@
 
 #include "ops/passes/cut/apply.h"
 #include "ops/prepare/support.h"
-#include "runtime/execute/body.h"
 #include "runtime/execute/step.h"
 #include "runtime/graph/prepare.h"
 
@@ -104,6 +103,7 @@ struct PiecesKernel {
 absl::StatusOr<Kernel> PreparePieces(PrepareContext& node) {
   internal::PreparedNode& prepared = internal::PreparedNode::Of(node);
   const auto& bodies = internal::PreparedNode::NodeOf(node).bodies;
+  const internal::Context& context = internal::PreparedNode::ContextOf(node);
   const Ints& axes = node.attribute<Ints>("axes");
   const Shapes& shapes = node.attribute<Shapes>("shapes");
   if (bodies.empty()) return Invalid("it has no body");
@@ -121,7 +121,7 @@ absl::StatusOr<Kernel> PreparePieces(PrepareContext& node) {
     const Graph& body = *bodies[index];
     CompiledRun& run =
         kernel.runs.emplace_back(CompiledRun{.count = node.attribute<Ints>("counts")[index]});
-    ALIQUOT_ASSIGN_OR_RETURN(run.program, internal::CompileBody(bodies[index]));
+    ALIQUOT_ASSIGN_OR_RETURN(run.program, context.planner->PlanBody({bodies[index]}, context));
     prepared.bodies.push_back(run.program);
     size_t end = RoundUp(run.program->arena_bytes, kAlignment);
     for (int port = 0; port < std::ssize(axes); ++port) {

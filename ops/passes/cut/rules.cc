@@ -11,7 +11,7 @@ namespace {
 // Whether the node's one output is its first input under another shape.
 bool OnlyReshapes(const Graph& graph, const Node& node, const OpDef& op) {
   if (op.views != Views::kRelabels || node.outputs.size() != 1) return false;
-  const auto prepared = internal::PreparedNode::Make(graph, node, /*threads=*/1);
+  const auto prepared = internal::PreparedNode::Make(graph, node, internal::Context::Bare());
   return prepared.ok() && !prepared->deferred && prepared->outputs[0].view_of == 0 &&
          prepared->outputs[0].type->bytes() == graph.values[node.inputs[0]].type->bytes();
 }
@@ -30,7 +30,7 @@ bool HasSizes(const Graph& graph, const Node& node) {
 
 std::optional<Rule> RuleFor(const Graph& graph, const Node& node) {
   const OpDef& op = *FindOp(node.op);
-  if (op.has_side_effects || !HasSizes(graph, node)) return std::nullopt;
+  if (op.has_side_effects || op.is_random || !HasSizes(graph, node)) return std::nullopt;
   CutContext at{graph, node, kWhole, std::vector(node.inputs.size(), kWhole)};
   at.axis = LeadingAxis(at.output());
   if (at.axis == kWhole) return std::nullopt;

@@ -73,6 +73,10 @@ class Upgrade {
       node_.attributes.Set("num_outputs", std::ssize(node_.outputs));
     }
     if (Is({"Upsample"}, 11) || Is({"Resize"}, 11)) UpgradeResize();
+    if (Is({"HammingWindow"}, 29)) {
+      node_.attributes.Set("alpha", 25 / 46.0f);
+      node_.attributes.Set("beta", 21 / 46.0f);
+    }
     if (Is({"RoiAlign"}, 16) && !Has("coordinate_transformation_mode")) {
       node_.attributes.Set("coordinate_transformation_mode", "output_half_pixel");
     }

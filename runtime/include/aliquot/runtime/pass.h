@@ -23,15 +23,14 @@ enum class Phase : uint8_t {
 // they can run, and all lead to an output. A pass need keep none of that: it may append nodes, and
 // replace one by overwriting it with another that has the same outputs. What is left unread is
 // pruned. A value keeps its type, so a tensor of another type needs a new value.
+//
+// A pass that sees shapes may have built any of them into what it changes. So if it changes the
+// graph, the plan serves those shapes alone.
 struct Pass {
   std::string name;
   Phase phase = Phase::kLower;
   int order = 0;  // Within the phase; ties go by name.
   std::function<absl::Status(Graph&, const ModelOptions&)> run;
-  // For the phases that see shapes: its rewrite is right for any sizes that are equal where these
-  // are equal, and 0 or 1 where these are, since it builds no size into an attribute or a constant.
-  // Unless every such pass says so, each new shape is planned from scratch.
-  bool holds_for_other_sizes = false;
 };
 
 // Adds a pass to every model made from now on; false if the name is taken. Thread-safe.

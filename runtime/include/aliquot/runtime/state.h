@@ -8,6 +8,7 @@
 
 #include <map>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -27,6 +28,8 @@ using StatePairs = std::map<std::string, std::string>;
 // fails leaves the state as it was.
 class State {
  public:
+  static constexpr int64_t kUnknownLength = -1;
+
   // With no pairs, each output goes with the input that it continues by the usual names, as
   // "present.0.key" does "past_key_values.0.key", or else with the one that it extends or updates.
   // A part starts empty, or as zeros if its size is fixed. The model must outlive the state.
@@ -38,8 +41,10 @@ class State {
 
   const StatePairs& pairs() const;
   const std::vector<std::string>& output_names() const;  // The model's others, which Run gives.
-  int64_t length() const;  // The positions so far, with those that a window has dropped.
-  size_t bytes() const;
+  // The positions so far, with those that a window has dropped. kUnknownLength if no part tells, as
+  // when all are of fixed size, or are full windows that were set.
+  int64_t length() const;
+  size_t bytes() const;  // As if it shared none.
 
   // As Model::Run, with the state left out of the feeds, the outputs and `options.outputs`.
   absl::StatusOr<StepResult> Run(const Feeds& feeds, const RunOptions& options = {});
@@ -52,9 +57,12 @@ class State {
   // Goes back to the first `length` positions. Fails if a window has dropped any of them, or if a
   // part, such as a recurrent network's, is not a list of positions.
   absl::Status Truncate(int64_t length);
+  // Makes sequence i of the batch what sequence `indices[i]` was, as a beam search does. The batch
+  // may change its size. Caches that grow are not copied.
+  absl::Status Reorder(std::span<const int64_t> indices);
   void Reset();
 
-  // Shares the bytes. Of two that go on from one point, the second copies them then.
+  // Shares the past, also once both have gone on.
   State Clone() const;
 
  private:

@@ -1,0 +1,1 @@
+"""Puts aliquot's runtime in the place of ONNX Runtime's. Import it after `onnxruntime`."""
