@@ -11,6 +11,7 @@
 #include "aliquot/scoped/growing_scope.h"
 #include "allocator/arena/block_table.h"
 #include "allocator/system/fork_safe_mutex.h"
+#include "bindings/c_errors.h"
 #include "bindings/ort_allocator.h"
 #include "bindings/whole_scope.h"
 
@@ -30,36 +31,13 @@ struct aliquot_growing_scope {
   aliquot::GrowingScope bytes;
 };
 
-namespace aliquot {
+namespace aliquot::c {
 namespace {
 
 // Of fixed size, so that running out of memory can be reported.
-thread_local std::array<char, 512> last_error;
-
-aliquot_status Fail(aliquot_status status, absl::string_view message) {
-  last_error[message.copy(last_error.data(), last_error.size() - 1)] = '\0';
-  return status;
-}
+thread_local std::array<char, 2048> last_error;
 
 aliquot_status OutOfMemory() { return Fail(ALIQUOT_OUT_OF_MEMORY, "out of memory"); }
-
-// Runs a function that returns absl::Status, and lets no exception out to C.
-template <typename Function>
-aliquot_status Run(Function function) try {
-  const absl::Status status = function();
-  if (status.ok()) return ALIQUOT_OK;
-  return Fail(absl::IsResourceExhausted(status) ? ALIQUOT_OUT_OF_MEMORY : ALIQUOT_INVALID_ARGUMENT,
-              status.message());
-} catch (const std::bad_alloc&) {
-  return OutOfMemory();
-} catch (const std::exception& error) {
-  return Fail(ALIQUOT_INVALID_ARGUMENT, error.what());
-}
-
-std::nullptr_t Refuse(const char* message) {
-  Fail(ALIQUOT_INVALID_ARGUMENT, message);
-  return nullptr;
-}
 
 void* Checked(void* block) {
   if (block == nullptr) OutOfMemory();
@@ -84,9 +62,30 @@ absl::StatusOr<std::vector<PlanBuffer>> ReadBuffers(const aliquot_buffer* buffer
 }
 
 }  // namespace
-}  // namespace aliquot
+
+aliquot_status Fail(aliquot_status status, absl::string_view message) {
+  last_error[message.copy(last_error.data(), last_error.size() - 1)] = '\0';
+  return status;
+}
+
+aliquot_status Run(absl::FunctionRef<absl::Status()> function) try {
+  const absl::Status status = function();
+  if (status.ok()) return ALIQUOT_OK;
+  return Fail(absl::IsResourceExhausted(status) ? ALIQUOT_OUT_OF_MEMORY
+              : absl::IsUnimplemented(status)   ? ALIQUOT_UNSUPPORTED
+              : absl::IsCancelled(status)       ? ALIQUOT_CANCELLED
+                                                : ALIQUOT_INVALID_ARGUMENT,
+              status.message());
+} catch (const std::bad_alloc&) {
+  return OutOfMemory();
+} catch (const std::exception& error) {
+  return Fail(ALIQUOT_INVALID_ARGUMENT, error.what());
+}
+
+}  // namespace aliquot::c
 
 using namespace aliquot;
+using namespace aliquot::c;
 
 const char* aliquot_last_error() { return last_error.data(); }
 

@@ -8,8 +8,6 @@
 #include <set>
 #include <string>
 
-#include "aliquot/allocator/status.h"
-
 namespace aliquot::internal {
 
 // The cores that this thread may run on. The hardware threads of one core count once.
@@ -19,8 +17,8 @@ inline int UsableCores() {
   std::set<std::string> cores;
   for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
     if (!CPU_ISSET(cpu, &allowed)) continue;
-    std::string siblings = Text(cpu);
-    std::ifstream(Text("/sys/devices/system/cpu/cpu", cpu, "/topology/thread_siblings_list")) >>
+    std::string siblings = std::to_string(cpu);
+    std::ifstream("/sys/devices/system/cpu/cpu" + siblings + "/topology/thread_siblings_list") >>
         siblings;
     cores.insert(siblings);
   }

@@ -10,3 +10,4 @@ endforeach
 kernels_lib = static_library('aliquot-kernels-static', kernel_sources,
                              dependencies: [core_dep, highway, vector_loops],
                              override_options: ['unity=off'])
+kernels_dep = declare_dependency(link_with: kernels_lib, dependencies: [core_dep, highway, vector_loops])

@@ -24,12 +24,13 @@ void RegisterFunctions();
 void RegisterGenerators();
 void RegisterIndexing();
 void RegisterIntegerProduct();
+void RegisterLinear();
 void RegisterLinearAlgebra();
 void RegisterLocalNorms();
+void RegisterNibbles();
 void RegisterNormalizations();
 void RegisterOnnxRuntimeOps();
 void RegisterPad();
-void RegisterPanelProduct();
 void RegisterPerChannel();
 void RegisterPooling();
 void RegisterPoolingGradients();
@@ -58,6 +59,7 @@ GraphPass ComputeHalvesInFloat32;
 NodePass FuseIntegerProducts;
 GraphPass HoldNarrowWeights;
 GraphPass KeepChannelsLast;
+NodePass KeepNibblesPacked;
 GraphPass KeepWeightsNarrow;
 NodePass LowerBatchNormalization;
 GraphPass LowerOps;
@@ -129,10 +131,11 @@ void RegisterFamilies() {
   RegisterScans();
   RegisterSelection();
   RegisterSlicing();
-  // dnn/
+  // convolution/, product/, normalization/ and pooling/
   dnn::RegisterBlockedOps();
   dnn::RegisterConvolutions();
   dnn::RegisterProducts();
+  RegisterLinear();
   dnn::RegisterTiedTables();
   RegisterNormalizations();
   RegisterPooling();
@@ -150,7 +153,7 @@ void RegisterFamilies() {
   RegisterOnnxRuntimeOps();
   // quantized/
   RegisterIntegerProduct();
-  RegisterPanelProduct();
+  RegisterNibbles();
   RegisterQuantization();
   RegisterQuantizedForms();
   // recurrent/, signal/ and vision/
@@ -201,6 +204,7 @@ void RegisterPasses() {
       {"chain-variadic-ops", kLower, 100, OnEachNode(ChainVariadicOp)},
       {"lower-batch-normalization", kLower, 100, OnEachNode(LowerBatchNormalization)},
       {"lower-gemm", kLower, 100, OnEachNode(dnn::LowerGemm)},
+      {"keep-nibbles-packed", kLower, 110, OnEachNode(KeepNibblesPacked)},
       {"refuse-unsupported-types", kLower, 900, OnGraph(RefuseUnsupportedTypes)},
       {"hold-narrow-weights", kLower, 910, OnGraph(HoldNarrowWeights)},
       // Before anything is folded, so that no weight is held twice even for a moment.

@@ -3,7 +3,6 @@ foreach folder : [
   'attention',
   'control',
   'convolution',
-  'dnn',
   'elementwise',
   'lowered',
   'normalization',
@@ -16,7 +15,6 @@ foreach folder : [
   'rewrite',
   'scope',
   'signal',
-  'support',
   'tensor',
   'tensorflow',
   'vision',
@@ -27,7 +25,6 @@ runtime_deps += [
   declare_dependency(include_directories: 'include'),
   highway,
   dependency('eigen3', include_type: 'system'),
-  cpp.find_library('dnnl', has_headers: 'oneapi/dnnl/dnnl.hpp'),
 ]
 
 runtime_sources += custom_target(

@@ -9,6 +9,11 @@ runtime_sources += custom_target(
   command: [protoc, '--proto_path=@CURRENT_SOURCE_DIR@/formats/tensorflow', '--cpp_out=@OUTDIR@',
             '@INPUT@'],
 )
+runtime_sources += custom_target(
+  input: 'formats/tensorflow/graph_def.proto',
+  output: 'graph_def_schema.h',
+  command: ['sh', files('formats/tensorflow/embed_schema.sh'), protoc, '@INPUT@', '@OUTPUT@'],
+)
 runtime_deps = [
   declare_dependency(include_directories: 'include'),
   vector_loops,

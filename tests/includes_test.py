@@ -31,3 +31,11 @@ def test_the_rule_sees_both_kinds_of_breach():
     assert breaches("scoped", '#include "aliquot/runtime/model.h"', is_public=False)
     assert breaches("runtime", '#include "scoped/storage.h"', is_public=True)
     assert not breaches("runtime", '#include "scoped/storage.h"', is_public=False)
+
+
+def test_the_runtimes_folders_keep_their_order():
+    order = ["graph", "formats", "weights", "compile", "execute", "state", "model"]
+    for index, folder in enumerate(order):
+        for path in (ROOT / "runtime" / folder).rglob("*.[ch]*"):
+            included = re.findall(r'^#include "runtime/(\w+)/', path.read_text(), re.MULTILINE)
+            assert set(included) <= set(order[: index + 1]), path

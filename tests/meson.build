@@ -21,10 +21,15 @@ gtests = {
     'scoped/scoped_allocator_test.cc',
     'scoped/tensor_test.cc',
   )],
+  'kernels': [kernels_dep, files(
+    'kernels/convolution_test.cc',
+    'kernels/product_test.cc',
+  )],
   'runtime': [runtime_dep, files(
     'runtime/device_memory_test.cc',
     'runtime/hazards_test.cc',
     'runtime/model_test.cc',
+    'runtime/plan_policy_test.cc',
     'runtime/state_test.cc',
     'runtime/weights_test.cc',
     'runtime/shapes_test.cc',
@@ -34,7 +39,6 @@ gtests = {
     'runtime/onnx/import_test.cc',
   )],
   'tensor_ops': [runtime_dep, files(
-    'ops/convolution/direct_test.cc',
     'ops/tensor/tensor_ops_test.cc',
   )],
   'training': [collective_dep, files(
@@ -52,8 +56,9 @@ gtests = {
     'safety/random_graph.cc',
     'safety/stress_test.cc',
   )],
-  'c_api': [c_api_dep, files(
+  'c_api': [c_models_dep, files(
     'bindings/c_api_test.cc',
+    'bindings/c_models_test.cc',
   )],
 }
 

@@ -23,7 +23,8 @@ void AddModelFlags(CLI::App& command, ModelFlags& flags) {
   add_list("--fetch", flags.fetches, "NAME", "Compute this tensor instead of the graph's outputs");
   command.add_option("--output-dir", flags.output_dir, "Write output_0.npy, ... of the last step")
       ->type_name("DIR");
-  command.add_option("--seed", flags.seed, "For random inputs")->type_name("N");
+  command.add_option("--seed", options.seed, "For random inputs, and to make Random ops repeat")
+      ->type_name("N");
   command.add_option("--threads", options.threads, "Threads for each step; default 1")
       ->type_name("N")
       ->check(positive);
@@ -59,6 +60,8 @@ void AddModelFlags(CLI::App& command, ModelFlags& flags) {
            "The same for a step's tensors with the weights, the state and the plans");
   command.add_option("--cache-dir", options.cache_dir, "Keep packed weights here, and map them")
       ->type_name("DIR");
+  add_size("--weight-window", options.weight_window,
+           "Keep at most this much of the mapped weights resident");
   add_size("--bucket-bytes", options.bucket_bytes, "The most that one merged all-reduce holds");
   add_list("--coalesce", options.coalesce_ops, "OP",
            "Also merge parallel nodes of this coefficient-wise op");

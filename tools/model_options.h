@@ -20,7 +20,6 @@ struct ModelFlags {
   std::string output_dir;
   std::string trace;
   int repeat = 1;
-  uint64_t seed = 0;
   bool json = false;
   bool state = false;
   bool shared_window = true;

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "aliquot/allocator/status.h"
+#include "runtime/model/step_report.h"
 #include "tools/explanation.h"
 #include "tools/model_options.h"
 #include "tools/state_steps.h"
@@ -28,23 +29,16 @@ Json ReportJson(const Session& session, const StepStats& stats) {
                        {"dtype", NameOf(output.dtype())},
                        {"shape", Ints(output.shape().begin(), output.shape().end())}});
   }
-  return {{"arena_bytes", stats.arena_bytes},
-          {"unplanned_bytes", stats.unplanned_bytes},
-          {"live_bytes", stats.live_bytes},
-          {"copied_bytes", stats.copied_bytes},
-          {"output_copied_bytes", stats.output_copied_bytes},
-          {"forwarded", stats.forwarded},
-          {"collectives", stats.collectives},
-          {"weight_bytes", stats.weight_bytes},
-          {"mapped_bytes", stats.mapped_bytes},
-          {"state_bytes", stats.state_bytes},
-          {"cache_bytes", stats.cache_bytes},
-          {"resident_bytes", stats.resident_bytes},
-          {"load_ms", session.load_ms},
-          {"step_ms", session.step_ms},
-          {"plan_ms", session.plan_ms},
-          {"random_inputs", session.random_inputs},
-          {"outputs", std::move(outputs)}};
+  Json report;
+  for (const internal::StepFigure& figure : internal::FiguresOf(stats)) {
+    std::visit([&](auto value) { report[figure.name] = value; }, figure.value);
+  }
+  report["plan_ms"] = session.plan_ms;
+  report["load_ms"] = session.load_ms;
+  report["step_ms"] = session.step_ms;
+  report["random_inputs"] = session.random_inputs;
+  report["outputs"] = std::move(outputs);
+  return report;
 }
 
 void PrintReport(const Session& session, const StepStats& stats) {
@@ -70,8 +64,12 @@ void PrintReport(const Session& session, const StepStats& stats) {
   if (stats.mapped_bytes > 0) {
     line("mapped", size(stats.mapped_bytes), "weights, which are shared and resident once read");
   }
+  if (stats.narrowed_bytes > 0) {
+    line("narrowed", size(stats.narrowed_bytes),
+         "saved on float32 weights that are exact in 16 bits");
+  }
   if (stats.state_bytes > 0) line("state", size(stats.state_bytes), "as far as it is written");
-  line("caches", size(stats.cache_bytes), "of plans and generated code");
+  line("caches", size(stats.cache_bytes), "of plans");
   line("arena", size(stats.arena_bytes), "planned, for activations and scratch");
   line("unplanned", size(stats.unplanned_bytes), "at most, from anywhere else");
   line("live", size(stats.live_bytes), "at most: the lower bound for this schedule");
@@ -83,7 +81,7 @@ void PrintReport(const Session& session, const StepStats& stats) {
   }
   line("load", time(session.load_ms), "to read, fold and pack");
   line("first step", time(session.step_ms[0]),
-       Text("of which ", time(session.plan_ms[0]), " to plan and generate code"));
+       Text("of which ", time(session.plan_ms[0]), " to plan"));
   std::vector<double> later(session.step_ms.begin() + 1, session.step_ms.end());
   if (later.empty()) return;
   std::ranges::sort(later);

@@ -152,7 +152,7 @@ absl::Status ReadFeeds(Session& session, Sizes& sizes) {
 absl::Status MakeFeeds(Session& session) {
   ALIQUOT_ASSIGN_OR_RETURN(Sizes sizes, ReadDims(session));
   ALIQUOT_RETURN_IF_ERROR(ReadFeeds(session, sizes));
-  std::mt19937_64 random(session.flags.seed + session.rank);
+  std::mt19937_64 random(session.flags.options.seed.value_or(0) + session.rank);
   for (const Model::Input& input : session.model.inputs()) {
     if (!input.required || session.feeds.contains(input.name)) continue;
     if (!input.shape)

@@ -29,6 +29,7 @@ struct RecorderAccess {
   static void* Allocate(RecordingAllocator& adaptor, size_t bytes, size_t alignment, Entry entry);
   static void Deallocate(RecordingAllocator& adaptor, void* block, size_t bytes, size_t alignment,
                          Entry entry);
+  static void RecordHeld(RecordingAllocator& adaptor) { adaptor.RecordHeld(); }
 };
 
 }  // namespace aliquot::internal::trace

@@ -58,10 +58,9 @@ Object HostTableAddress(PyObject*) {
 }
 
 // For `_runtime`, whose models count towards the limit and the trace.
-Object InstalledAllocator(PyObject*) {
-  Allocator* allocator = HostMemory::Get().installed();
-  if (allocator == nullptr) return None();
-  return Own(PyCapsule_New(allocator, "aliquot.Allocator", nullptr));
+Object HostOfModels(PyObject*) {
+  ModelHost* host = HostMemory::Get().model_host();
+  return host != nullptr ? Own(PyCapsule_New(host, ModelHost::kCapsule, nullptr)) : None();
 }
 
 Object ParseSize(PyObject* args) {
@@ -139,7 +138,7 @@ PyMethodDef functions[] = {Entry<Install>("install"),
                            Entry<MarkStep>("mark_step"),
                            Entry<SetNumpyHook>("hook_numpy"),
                            Entry<HostTableAddress>("host_table"),
-                           Entry<InstalledAllocator>("allocator"),
+                           Entry<HostOfModels>("model_host"),
                            Entry<ParseSize>("parse_size"),
                            Entry<FormatSize>("format_size"),
                            Entry<MakeScope>("scope"),

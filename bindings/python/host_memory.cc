@@ -87,7 +87,13 @@ absl::Status HostMemory::Install(size_t limit, const std::optional<std::string>&
     ALIQUOT_ASSIGN_OR_RETURN(next->recorder, TraceRecorder::Open(*trace));
   }
   if (check) next->outermost = &StartChecks(*next->outermost);
-  if (trace) next->outermost = &next->tracer.emplace(*next->outermost, *next->recorder);
+  if (trace) {
+    Tracer& tracer = next->tracer.emplace(*next->outermost, *next->recorder);
+    ModelTracer& for_models = next->model_tracer.emplace(*next->outermost, tracer);
+    next->for_models = {.arenas = &for_models, .events = &for_models};
+    next->outermost = &tracer;
+  }
+  next->for_models.allocator = next->outermost;
   next->arena->RestartStats();
   checking_ = check;
   if (settings.in_size_map) direct_ = next->arena;

@@ -11,6 +11,8 @@
 #include "allocator/arena/block_table.h"
 #include "allocator/arena/host_arena.h"
 #include "bindings/python/job_tally.h"
+#include "bindings/python/model_host.h"
+#include "bindings/python/tracing/model_tracer.h"
 #include "bindings/python/tracing/tracer.h"
 
 namespace aliquot::python {
@@ -50,6 +52,11 @@ class HostMemory {
   // be dropped on any thread.
   std::shared_ptr<const void> Charge(const void* pages, size_t bytes);
 
+  // Null while aliquot is not installed.
+  ModelHost* model_host() {
+    return installed() != nullptr ? &installations_.back()->for_models : nullptr;
+  }
+
   absl::Status Install(size_t limit, const std::optional<std::string>& trace, bool check);
 
   struct Ending {
@@ -70,6 +77,8 @@ class HostMemory {
     Allocator* outermost = nullptr;
     std::unique_ptr<TraceRecorder> recorder;
     std::optional<Tracer> tracer;
+    std::optional<ModelTracer> model_tracer;
+    ModelHost for_models;
   };
 
   bool AllocateInFull(size_t bytes, size_t alignment, internal::Wish wish, void** block);

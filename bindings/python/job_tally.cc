@@ -1,5 +1,6 @@
 #include "bindings/python/job_tally.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -50,13 +51,14 @@ Object JoinJob(PyObject* args) {
   int file = -1;
   Parse(args, "i", &file);
   void* const last = job_tally;
-  void* pages = ftruncate(file, sizeof(JobTally)) != 0
+  // It is never cut shorter, since Python adds notes after the tally.
+  void* pages = posix_fallocate(file, sizeof(JobTally) - 1, 1) != 0
                     ? MAP_FAILED
                     : mmap(last, sizeof(JobTally), PROT_READ | PROT_WRITE,
                            MAP_SHARED | (last != nullptr ? MAP_FIXED : 0), file, 0);
   if (pages == MAP_FAILED) return Own(PyErr_SetFromErrno(PyExc_OSError));
   job_tally = static_cast<JobTally*>(pages);
-  return None();
+  return FromInt(sizeof(JobTally));
 }
 
 Object SetJobWorker(PyObject* args) {

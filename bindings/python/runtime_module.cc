@@ -6,10 +6,12 @@
 #include "bindings/python/capsule.h"
 #include "bindings/python/interrupt.h"
 #include "bindings/python/keywords.h"
+#include "bindings/python/model_host.h"
 #include "bindings/python/state_functions.h"
 #include "bindings/python/tensor_object.h"
-#include "bindings/step_report.h"
 #include "runtime/model/load.h"
+#include "runtime/model/model_state.h"
+#include "runtime/model/step_report.h"
 
 namespace aliquot::python {
 namespace {
@@ -39,23 +41,55 @@ ModelOptions ToModelOptions(Keywords& given) {
   options.alias = ToBool(given["alias"]);
   options.forward = ToBool(given["forward"]);
   options.plan = ToBool(given["plan"]);
-  if (auto* installed = FromCapsuleOrNone<Allocator>(given["allocator"], "aliquot.Allocator")) {
-    options.allocator = options.weight_allocator = installed;
+  if (const auto* host = FromCapsuleOrNone<ModelHost>(given["host"], ModelHost::kCapsule)) {
+    options.allocator = options.weight_allocator = host->allocator;
+    options.arena_allocator = host->arenas;
     options.keep_arenas = false;
   }
   return options;
 }
 
+// The bytes of a model, or its path. Valid while the arguments are.
+struct GivenModel {
+  explicit GivenModel(Keywords& given)
+      : text(ToBytes(given["model"])), is_path(ToBool(given["is_path"])) {}
+
+  std::span<const std::byte> bytes() const { return as_bytes(std::span(text)); }
+  internal::ModelSource Open() const {
+    return is_path ? ValueOrRaise(internal::OpenModel(std::string(text)))
+                   : internal::ModelSource(bytes(), {});
+  }
+
+  std::string_view text;
+  bool is_path;
+};
+
 Object Load(Keywords& given) {
   ModelOptions options = ToModelOptions(given);
-  const internal::ImportOptions names{ToVector(given["feeds"], ToName),
-                                      ToVector(given["fetches"], ToName)};
-  const std::string path(ToBytes(given["path"]));
+  std::vector<std::string> external_files;
+  const internal::ImportOptions import{.feeds = ToVector(given["feeds"], ToName),
+                                       .fetches = ToVector(given["fetches"], ToName),
+                                       .external_files = &external_files};
+  const GivenModel model(given);
   const auto load = [&](std::stop_token stop) {
     options.stop = std::move(stop);
-    return internal::LoadModel(path, names, options);
+    return model.is_path ? internal::LoadModel(std::string(model.text), import, options)
+                         : internal::LoadModel(model.bytes(), import, options);
   };
-  return ToCapsule(Interruptibly({}, load), kModelCapsule);
+  Object loaded = ToCapsule(Interruptibly({}, load), kModelCapsule);
+  return Record(
+      {{"model", std::move(loaded)}, {"external_files", ToTuple(external_files, FromText)}});
+}
+
+Object Outline(Keywords& given) {
+  internal::ModelSource source = GivenModel(given).Open();
+  const std::string outline = ValueOrRaise(internal::OutlineOnnxModel(source));
+  return Own(PyBytes_FromStringAndSize(outline.data(), std::ssize(outline)));
+}
+
+Object HasAllOps(Keywords& given) {
+  internal::ModelSource source = GivenModel(given).Open();
+  return FromBool(internal::CheckOnnxOps(source).ok());
 }
 
 // A dimension that may vary is its name, or None.
@@ -77,11 +111,20 @@ Object FromInput(const Model::Input& input) {
                  {"has_default", FromBool(input.has_default)}});
 }
 
+Object FromOutput(const Model::Output& output) {
+  return Record({{"name", FromText(output.name)},
+                 {"dtype", output.dtype ? FromText(NameOf(*output.dtype)) : None()},
+                 {"shape", FromDeclaredShape(output.shape, output.dim_names)}});
+}
+
 Object Describe(Keywords& given) {
   const Model& model = ToModel(given["model"]);
-  return Record({{"inputs", ToTuple(model.inputs(), FromInput)},
-                 {"output_names", ToTuple(model.output_names(), FromText)},
-                 {"warnings", ToTuple(model.warnings(), FromText)}});
+  return Record(
+      {{"inputs", ToTuple(model.inputs(), FromInput)},
+       {"outputs", ToTuple(model.outputs(), FromOutput)},
+       {"folded_defaults", ToTuple(internal::ModelState::Of(model).folded_defaults, FromOutput)},
+       {"metadata", FromTextMap(model.metadata())},
+       {"warnings", ToTuple(model.warnings(), FromText)}});
 }
 
 Object FromStats(const StepStats& stats) {
@@ -120,6 +163,9 @@ Object Run(Keywords& given) {
   const Feeds feeds = ToFeeds(given["feeds"], given["convert"], loans);
   RunOptions options{ToVector(given["out"], [&](PyObject* array) { return loans.Write(array); })};
   const bool reports = options.measure_process = ToBool(given["report"]);
+  if (const auto* host = FromCapsuleOrNone<ModelHost>(given["host"], ModelHost::kCapsule)) {
+    options.events = host->events;
+  }
   const auto* const source = FromCapsuleOrNone<std::stop_source>(given["stop"], kStopCapsule);
 
   const auto run = [&](std::stop_token stop) {
@@ -147,6 +193,8 @@ Object CountCores(Keywords&) { return FromInt(internal::UsableCores()); }
 
 Object MakeModule() {
   static PyMethodDef functions[] = {Entry<Load>("load"),
+                                    Entry<Outline>("outline"),
+                                    Entry<HasAllOps>("has_all_ops"),
                                     Entry<Describe>("describe"),
                                     Entry<Run>("run"),
                                     Entry<Trim>("trim"),

@@ -1,4 +1,4 @@
-# bindings/onnxruntime.c needs ONNX Runtime's header, so tests/bindings/examples_test.py builds it.
+# tests/bindings/examples_test.py builds those that need ONNX Runtime's header or a model.
 examples = {}
 foreach name, program : {
   'c_api': ['bindings/c_api.c', c_api_dep],

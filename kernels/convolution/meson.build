@@ -1,3 +1,6 @@
 kernel_sources += files(
+  'direct.cc',
   'tile.cc',
+  'unfolded.cc',
+  'winograd.cc',
 )

@@ -18,7 +18,7 @@ using Floats = hn::CappedTag<float, kMaxLanes>;
 using Vector = hn::Vec<Floats>;
 constexpr int64_t kLanes = hn::MaxLanes(Floats());
 // The sums, a vector of each block's weights and an element of the source fill the registers.
-constexpr int kTileBlocks = kLanes == 16 ? 4 : kLanes == 8 ? 2 : 1;
+constexpr int kTileBlocks = ALIQUOT_TILE_VECTORS;
 // With fewer blocks, the pixels' addresses are what fills them.
 constexpr int TilePixels(int64_t blocks) { return blocks == kTileBlocks ? 6 : 8; }
 // Pixels of one row at a known distance need only one address.
@@ -277,8 +277,6 @@ void Convolve(const ConvolutionPatch& whole, UpcomingWeights& upcoming) {
 
 namespace aliquot::ops::simd::HWY_NAMESPACE {
 using convolution::Convolve;
-int64_t ConvolutionLanes() { return convolution::kLanes; }
-int64_t ConvolutionBlocks() { return convolution::kTileBlocks; }
 }  // namespace aliquot::ops::simd::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -286,11 +284,6 @@ HWY_AFTER_NAMESPACE();
 namespace aliquot::ops::simd {
 
 HWY_EXPORT(Convolve);
-HWY_EXPORT(ConvolutionLanes);
-HWY_EXPORT(ConvolutionBlocks);
-
-int64_t ConvolutionLanes() { return HWY_DYNAMIC_DISPATCH(ConvolutionLanes)(); }
-int64_t ConvolutionBlocks() { return HWY_DYNAMIC_DISPATCH(ConvolutionBlocks)(); }
 
 void Convolve(const ConvolutionPatch& patch, UpcomingWeights& upcoming) {
   HWY_DYNAMIC_DISPATCH(Convolve)(patch, upcoming);

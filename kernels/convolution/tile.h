@@ -8,11 +8,6 @@
 
 namespace aliquot::ops::simd {
 
-// The floats in a vector of this CPU. Convolve is for images whose blocks have as many channels.
-int64_t ConvolutionLanes();
-// The most blocks of output channels that Convolve makes at once.
-int64_t ConvolutionBlocks();
-
 // A distance in the source and one in the weights. All distances here are in elements.
 struct Displacement {
   int64_t x = 0;
@@ -35,7 +30,7 @@ struct UpcomingWeights {
 struct ConvolutionPatch {
   int64_t rows = 0;
   int64_t columns = 0;
-  int64_t blocks = 0;
+  int64_t blocks = 0;                  // At most Target::tile_vectors, unless it is depthwise.
   std::span<const Displacement> runs;  // Where each starts.
   // Whether a run has a term for each channel of a block, which are neighbours in both operands. If
   // not, it has one term.

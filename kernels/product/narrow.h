@@ -38,27 +38,7 @@ void FinishRow(const RowTerms& terms, int32_t row_sum, int32_t* row, int64_t cou
 
 int32_t SumBytes(const uint8_t* x, int64_t count);
 
-// y[r] = the dot product of x with row r, of `count` dense rows.
-void DotRows(const int16_t* x, const int8_t* rows, int64_t length, int32_t* y, int64_t count);
-
 // y[c] = the sum over taps t of x[t][c] * weights[t][c].
 void SumTaps(const uint8_t* x, const int32_t* weights, int64_t taps, int32_t* y, int64_t channels);
-
-// A matrix of `depth` rows and kPanelColumns columns, whose elements are (code - zero) * scale.
-inline constexpr int64_t kPanelColumns = 64;
-struct Panel {
-  Codes codes;           // Of 16-bit floats or 8-bit integers.
-  bool nibbles = false;  // A byte holds the codes of two rows, the first in its low half.
-  int64_t depth = 0;
-  int64_t block = 0;  // The rows that share a row of scales and of zeros. Even, for nibbles.
-  Codes scales;       // 1 if null.
-  Codes zeros;
-  float zero = 0;  // If `zeros` is null.
-};
-
-// Multiplies one row by the panel, with no widened copy of it. `y` has kPanelColumns elements.
-void MultiplyRow(const Panel& panel, const float* x, float* y);
-// Writes the rows [begin, end) of the panel as floats.
-void WidenRows(const Panel& panel, int64_t begin, int64_t end, float* y);
 
 }  // namespace aliquot::ops::narrow

@@ -213,12 +213,20 @@ absl::StatusOr<Kernel> PrepareSplitHeads(PrepareContext& node) {
 
 void RegisterAttention() {
   const Ints in_order = {0, 1, 2, 3};
-  Attributes attributes = {
-      {"heads", 0},      {"kv_heads", 0},         {"scale", 0.0f},  // For one over the root of the
-                                                                    // width.
-      {"softcap", 0.0f}, {"tests", Ints()},       {"fill", -kInfinity},     {"fill_replaces", 0},
-      {"bias_first", 0}, {"zero_if_no_key", 1},   {"zero_if_undefined", 0}, {kPartOf[0], -1},
-      {kPartOf[1], -1},  {kOutputOrder, in_order}};
+  Attributes attributes = {{"heads", 0},
+                           {"kv_heads", 0},
+                           {"scale", 0.0f},  // For one over the root of the
+                                             // width.
+                           {"softcap", 0.0f},
+                           {"tests", Ints()},
+                           {"fill", -kInfinity},
+                           {"fill_replaces", 0},
+                           {"bias_first", 0},
+                           {"zero_if_no_key", 1},
+                           {"zero_if_undefined", 0},
+                           {kPartOf[0], -1},
+                           {kPartOf[1], -1},
+                           {kOutputOrder, in_order}};
   for (const char* order : kOrderOf) {
     if (order != nullptr) attributes.Set(order, in_order);
   }

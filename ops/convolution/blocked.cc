@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <map>
 
-#include "ops/convolution/onednn.h"
+#include "kernels/simd.h"
 #include "ops/prepare/bands.h"
 #include "ops/prepare/cuts.h"
 #include "ops/prepare/strided.h"
@@ -12,8 +12,7 @@ namespace aliquot::ops::dnn {
 namespace {
 
 absl::Status CheckBlocked(const TensorType& x) {
-  if (x.dtype == DType::kFloat32 && x.shape.rank() == 5 && x.shape[4] == BlockSize() &&
-      BlockSize() > 0) {
+  if (x.dtype == DType::kFloat32 && x.shape.rank() == 5 && x.shape[4] == BlockSize()) {
     return absl::OkStatus();
   }
   return Invalid("the input is ", x, ", which is no blocked image");
@@ -50,7 +49,7 @@ Kernel Reblock(const Shape& plain, bool to_blocked) {
 absl::StatusOr<Kernel> PrepareToBlocked(PrepareContext& node) {
   const auto& [dtype, x, layout] = node.input(0);
   const int64_t channels = node.attribute<int64_t>("channels");
-  if (dtype != DType::kFloat32 || x.rank() != 4 || x[1] != channels || BlockSize() == 0) {
+  if (dtype != DType::kFloat32 || x.rank() != 4 || x[1] != channels) {
     return Invalid("the input is ", node.input(0), ", but the weights are for float32 images of ",
                    channels, " channels");
   }

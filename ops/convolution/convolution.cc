@@ -1,11 +1,10 @@
 // Conv and ConvTranspose on plain tensors, and _Conv, which packing.cc makes of most of them.
-#include "ops/convolution/onednn.h"
-#include "ops/convolution/signal_convolution.h"
 #include "ops/elementwise/activation.h"
 #include "ops/prepare/bands.h"
 #include "ops/prepare/cuts.h"
-#include "ops/prepare/strided.h"
+#include "ops/prepare/epilogue.h"
 #include "ops/prepare/support.h"
+#include "runtime/graph/prepare.h"
 
 namespace aliquot::ops::dnn {
 namespace {
@@ -15,8 +14,31 @@ absl::Status Misfit(const PrepareContext& node) {
                  node.input(1).shape, " in ", node.attribute<int64_t>("group"), " groups");
 }
 
-// Gives the problem, and the shape of its output.
-absl::StatusOr<std::pair<Problem, Shape>> PlainProblem(const PrepareContext& node, Form form) {
+using Convolver = void(const Convolution&, const ConvolutionOperands&);
+
+absl::StatusOr<Kernel> PrepareConvolution(PrepareContext& node, Convolution problem,
+                                          const Shape& output, Convolver* convolve,
+                                          size_t (*scratch)(const Convolution&)) {
+  ALIQUOT_RETURN_IF_ERROR(SetOutputWithEpilogue(node, output, problem.outputs));
+  ALIQUOT_RETURN_IF_ERROR(CheckInputTypes(node, DType::kFloat32));
+  if (output.elements() == 0) return Kernel();
+  problem.accumulates = node.has_input(kResidualInput);
+  problem.activation = FusedActivation(node);
+  problem.threads = node.threads();
+  problem.saves_scratch =
+      internal::PreparedNode::ContextOf(node).options->prefer == Prefer::kMemory;
+  if (scratch != nullptr) node.SetScratchBytes(scratch(problem));
+  return [problem = std::move(problem), convolve](KernelContext& context) -> absl::Status {
+    ALIQUOT_ASSIGN_OR_RETURN(float* const y, OutputWithResidual(context));
+    convolve(problem, {context.input(0).data<float>(), context.input(1).data<float>(),
+                       context.input(kBiasInput).data<float>(), y,
+                       reinterpret_cast<float*>(context.scratch().data())});
+    return absl::OkStatus();
+  };
+}
+
+template <Convolution::Form kForm>
+absl::StatusOr<Kernel> PreparePlain(PrepareContext& node) {
   const Shape& x = node.input(0).shape;
   const Shape& w = node.input(1).shape;
   int64_t groups = node.attribute<int64_t>("group");
@@ -24,59 +46,31 @@ absl::StatusOr<std::pair<Problem, Shape>> PlainProblem(const PrepareContext& nod
   if (node.attributes().Find("_implied_groups") != nullptr && x.rank() > 1 && w.rank() > 1) {
     groups = std::max<int64_t>(x[1] / std::max<int64_t>(w[1], 1), 1);
   }
+  constexpr bool kTransposed = kForm == Convolution::kTransposed;
   if (x.rank() < 3 || w.rank() != x.rank() || w.elements() == 0 || groups < 1 ||
-      w[0] % groups != 0) {
+      w[0] % groups != 0 || x[1] != (kTransposed ? w[0] : w[1] * groups)) {
     return Misfit(node);
   }
-  if (x.rank() > 5) return Unsupported("more than three spatial axes are not supported");
-  const bool transposed = form == Form::kTransposedConv;
-  if (x[1] != (transposed ? w[0] : w[1] * groups)) return Misfit(node);
-  Problem problem{form,  x[0], x[1], transposed ? w[1] * groups : w[0], {x.begin() + 2, x.end()},
-                  groups};
+  Convolution problem{
+      kForm, x[0], x[1], kTransposed ? w[1] * groups : w[0], {x.begin() + 2, x.end()}, groups};
   ALIQUOT_ASSIGN_OR_RETURN(problem.window,
-                           (transposed ? TransposedWindow : SlidingWindow)(
+                           (kTransposed ? TransposedWindow : SlidingWindow)(
                                node.attributes(), problem.size, {w.begin() + 2, w.end()}));
   Shape output = {x[0], problem.outputs};
   output.insert(output.end(), problem.window.output.begin(), problem.window.output.end());
-  return std::pair(std::move(problem), std::move(output));
+  return PrepareConvolution(node, std::move(problem), output, ConvolveByUnfolding, ScratchToUnfold);
 }
 
-absl::StatusOr<Kernel> PrepareConv(PrepareContext& node) {
-  ALIQUOT_ASSIGN_OR_RETURN(const auto made, PlainProblem(node, Form::kPlainConv));
-  if (made.first.size.size() == 1) return PrepareSignalConvolution(node, made.first, made.second);
-  return PreparePrimitive(node, made.first, made.second);
-}
+// The attribute is the fewest pixels from which Winograd's method pays; 0 if it never does.
+constexpr const char* kTiledFrom = "tiled_from";
+constexpr int64_t kAlwaysTiled = -1;
 
-// oneDNN refuses an output that goes on for a stride or more past the last window, as
-// `output_padding` and `output_shape` may ask. So the input is lengthened with zeros, in scratch.
-absl::StatusOr<Kernel> PrepareConvTranspose(PrepareContext& node) {
-  ALIQUOT_ASSIGN_OR_RETURN(auto made, PlainProblem(node, Form::kTransposedConv));
-  auto& [problem, output] = made;
-  const Shape& x = node.input(0).shape;
-  Shape longer = x;
-  for (size_t axis = 0; axis < problem.size.size(); ++axis) {
-    const int64_t stride = problem.window.strides[axis];
-    const int64_t more = std::max<int64_t>(-problem.window.pads_after[axis] / stride, 0);
-    problem.window.pads_after[axis] += more * stride;
-    longer[axis + 2] = problem.size[axis] += more;
-  }
-  ALIQUOT_ASSIGN_OR_RETURN(const size_t bytes, ByteSize(DType::kFloat32, longer));
-  ALIQUOT_ASSIGN_OR_RETURN(Kernel kernel, PreparePrimitive(node, problem, output));
-  if (longer == x || !kernel) return kernel;
-  problem.has_bias = node.has_input(2);
-  std::shared_ptr<const Primitive> primitive = Primitive::For(problem);
-  const size_t start = RoundUp(primitive->scratch_bytes(), kAlignment);
-  node.SetScratchBytes(start + bytes);
-  const StridedCopy copy(DType::kFloat32, x, DenseStrides(x), DenseStrides(longer));
-  return [=, primitive = std::move(primitive)](KernelContext& context) -> absl::Status {
-    ALIQUOT_ASSIGN_OR_RETURN(Tensor * y, context.AllocateOutput(0));
-    const std::span<std::byte> source = context.scratch().subspan(start, bytes);
-    std::ranges::fill(source, std::byte{0});
-    copy(context.input(0).raw(), source.data());
-    primitive->Run(reinterpret_cast<const float*>(source.data()), context.input(1).data<float>(),
-                   context.input(2).data<float>(), y->data<float>(), context.scratch().data());
-    return absl::OkStatus();
-  };
+bool IsTiled(const Attributes& attributes, const Shape& output) {
+  const int64_t least = attributes.Get<int64_t>(kTiledFrom);
+  const int64_t pixels = output[2] * output[3];
+  const bool fills_tiles =
+      CeilTo(output[2], kWinogradTile) * CeilTo(output[3], kWinogradTile) <= 3 * pixels / 2;
+  return least == kAlwaysTiled || (least > 0 && pixels >= least && fills_tiles);
 }
 
 // The rank of the packed weights tells their form.
@@ -89,22 +83,22 @@ absl::StatusOr<Kernel> PrepareBlocked(PrepareContext& node) {
       (w.rank() == 6 ? w[4] != block || groups < 1 || w[0] % groups != 0 : groups != 1)) {
     return Misfit(node);
   }
-  Problem problem{.outputs = w[0] * block, .groups = groups};
+  Convolution problem{.outputs = w[0] * block, .groups = groups};
   int64_t channel_dim = 0;
   int kernel_axis = 1;
   if (w.rank() == 6) {
-    problem.form = Form::kBlockedConv;
+    problem.form = Convolution::kBlocked;
     channel_dim = w[1] * problem.groups;
     kernel_axis = 2;
   } else if (w.rank() == 5) {
-    problem.form = Form::kFirstConv;
+    problem.form = Convolution::kFirst;
     channel_dim = w[3];
   } else {
-    problem.form = Form::kDepthwiseConv;
+    problem.form = Convolution::kDepthwise;
     problem.groups = problem.outputs;
     channel_dim = w[0];
   }
-  const bool plain_source = problem.form == Form::kFirstConv;
+  const bool plain_source = problem.form == Convolution::kFirst;
   if (x.rank() != (plain_source ? 4 : 5) || x[1] != channel_dim ||
       (!plain_source && x[4] != block)) {
     return Invalid("the input has the shape ", x, ", but the weights are for images of ",
@@ -116,7 +110,17 @@ absl::StatusOr<Kernel> PrepareBlocked(PrepareContext& node) {
   ALIQUOT_ASSIGN_OR_RETURN(problem.window, SlidingWindow(node.attributes(), problem.size,
                                                          {w[kernel_axis], w[kernel_axis + 1]}));
   const Shape output = {x[0], w[0], problem.window.output[0], problem.window.output[1], block};
-  return PreparePrimitive(node, std::move(problem), output);
+  ALIQUOT_RETURN_IF_ERROR(ByteSize(DType::kFloat32, output).status());
+  if (!IsTiled(node.attributes(), output)) {
+    return PrepareConvolution(node, std::move(problem), output, ConvolveDirectly, nullptr);
+  }
+  const Window& window = problem.window;
+  if (problem.form != Convolution::kBlocked || groups != 1 || window.kernel != Ints{3, 3} ||
+      window.strides != Ints{1, 1} || window.dilations != Ints{1, 1}) {
+    return Invalid("it cannot be tiled");
+  }
+  return PrepareConvolution(node, std::move(problem), output, ConvolveByWinograd,
+                            ScratchForWinograd);
 }
 
 // By samples, or else by blocks of output channels.
@@ -126,6 +130,12 @@ bool CutBlocked(CutContext& at) {
   return at.axis == 1 && at.node.attributes.Get<int64_t>("group") == 1 &&
          at.CutInput(0, depthwise ? 1 : kWhole) && at.CutInput(1, 0) && at.CutInput(2, 0) &&
          at.CutInput(3, 1);
+}
+
+// By blocks of input channels.
+bool CutBlockedByInputs(CutContext& at) {
+  return at.node.attributes.Get<int64_t>("group") == 1 && at.input(1).rank() == 6 &&
+         at.CutInput(0, 1) && at.CutInput(1, 1);
 }
 
 Ints KernelOf(BandContext& at) {
@@ -141,29 +151,44 @@ bool BandConvolution(BandContext& at) {
   return BandSlidingWindow(at, KernelOf(at));
 }
 
+// A band is made in the same way as the whole, and of whole tiles.
+bool BandBlocked(BandContext& at) {
+  if (!BandConvolution(at)) return false;
+  const bool is_tiled = IsTiled(at.node.attributes, at.output());
+  if (is_tiled) at.grain = kWinogradTile;
+  at.fit = [is_tiled, fit = std::move(at.fit)](Graph& graph, Node& node, RowRange needs,
+                                               RowRange given) {
+    fit(graph, node, needs, given);
+    node.attributes.Set(kTiledFrom, is_tiled ? kAlwaysTiled : 0);
+  };
+  return true;
+}
+
 }  // namespace
 
 void RegisterConvolutions() {
   RegisterOp({.name = "Conv",
               .inputs = {2, 3},
               .attributes = WithWindowAttributes({{"group", 1}}),
-              .prepare = PrepareConv,
+              .prepare = PreparePlain<Convolution::kPlain>,
               .cut = CutBySamples,
               .band = BandConvolution});
   RegisterOp({.name = "ConvTranspose",
               .inputs = {2, 3},
               .attributes = WithWindowAttributes(
                   {{"group", 1}, {"output_padding", Ints()}, {"output_shape", Ints()}}),
-              .prepare = PrepareConvTranspose,
+              .prepare = PreparePlain<Convolution::kTransposed>,
               .cut = CutBySamples,
               .band = [](BandContext& at) { return BandTransposedWindow(at, KernelOf(at)); }});
   RegisterOp({.name = "_Conv",
               .inputs = {2, 4},
-              .attributes = WithActivationAttributes(WithWindowAttributes({{"group", 1}})),
+              .attributes =
+                  WithActivationAttributes(WithWindowAttributes({{"group", 1}, {kTiledFrom, 0}})),
               .forwards = {{3, 0}},
               .prepare = PrepareBlocked,
               .cut = CutBlocked,
-              .band = BandConvolution});
+              .band = BandBlocked,
+              .accumulating_cut = CutBlockedByInputs});
 }
 
 }  // namespace aliquot::ops::dnn

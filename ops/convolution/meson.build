@@ -1,8 +1,4 @@
 runtime_sources += files(
   'blocked.cc',
   'convolution.cc',
-  'direct.cc',
-  'onednn.cc',
-  'safeguards.cc',
-  'signal_convolution.cc',
 )

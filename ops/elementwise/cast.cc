@@ -8,6 +8,7 @@
 #include "ops/prepare/bands.h"
 #include "ops/prepare/cuts.h"
 #include "ops/quantized/codes.h"
+#include "runtime/graph/missing_ops.h"
 
 namespace aliquot::ops {
 namespace {
@@ -87,7 +88,7 @@ absl::StatusOr<Kernel> PrepareCastTo(PrepareContext& node, DType to) {
 absl::StatusOr<Kernel> PrepareCast(PrepareContext& node) {
   const int64_t to = node.attribute<int64_t>("to");
   if (to < 0 || to > UINT8_MAX || SizeOf(static_cast<DType>(to)) == 0) {
-    return Unsupported("the element type ", to, " is not supported");
+    return Unsupported("the element type ", internal::OnnxTypeName(to), " is not supported");
   }
   return PrepareCastTo(node, static_cast<DType>(to));
 }

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ops/convolution/onednn.h"
+#include "kernels/simd.h"
 #include "ops/elementwise/activation.h"
 #include "ops/prepare/bands.h"
 #include "ops/prepare/cuts.h"
@@ -166,7 +166,7 @@ absl::StatusOr<Kernel> PrepareAffine(PrepareContext& node) {
   if (shape.empty()) return Invalid("the input is a scalar");
   // The parameters of a blocked image are blocked too.
   const bool blocked =
-      shape.rank() == 5 && node.input(1).shape.rank() == 5 && shape.back() == dnn::BlockSize();
+      shape.rank() == 5 && node.input(1).shape.rank() == 5 && shape.back() == BlockSize();
   const int lanes = blocked ? static_cast<int>(shape.back()) : 1;
   const int64_t channels = shape.rank() > 1 ? shape[1] : 1;
   for (const int i : {1, 2}) {

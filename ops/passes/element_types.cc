@@ -47,7 +47,8 @@ class HalfWidener {
     if ((converts || IsAmong(node.op, kMovers)) && std::ranges::any_of(node.inputs, is_stored))
       return;
     for (size_t i = 0; i < node.inputs.size(); ++i) {
-      const bool reads_halves = i > 0 && i < 4 && IsAmong(node.op, " MatMulNBits ");
+      const bool reads_halves =
+          i > 0 && i < 4 && IsAmong(node.op, " GatherBlockQuantized MatMulNBits ");
       if (is_half(node.inputs[i]) && !reads_halves) node.inputs[i] = Wide(at, node.inputs[i]);
     }
     if (!converts && std::ranges::any_of(node.outputs, is_half)) WidenOutputs(at, node.outputs);

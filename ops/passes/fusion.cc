@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "ops/convolution/onednn.h"
+#include "kernels/simd.h"
 #include "ops/elementwise/activation.h"
 #include "ops/prepare/support.h"
 #include "ops/rewrite/rewriter.h"
@@ -136,6 +136,7 @@ const Node* OpenPrimitive(const Rewriter& at, ValueId value) {
 void TakeOver(Rewriter& at, const Node& producer, std::vector<ValueId> inputs) {
   at.node().name = producer.name;
   at.Finish(producer.op, std::move(inputs), producer.attributes, producer.layout);
+  at.node().origin = producer.origin;
 }
 
 // Of two convolutions, the later adds to the result of the earlier.
@@ -145,7 +146,7 @@ void FuseAddend(Rewriter& at, ValueId output) {
     const Node* producer = OpenPrimitive(at, at.input(side));
     if (producer == nullptr || !at.HaveSameType(at.input(side), output)) continue;
     std::vector<ValueId> inputs = producer->inputs;
-    inputs.resize(4, kNoValue);
+    inputs.resize(std::max<size_t>(inputs.size(), 4), kNoValue);
     const ValueId addend = at.input(1 - side);
     const Dims shape = at.dims(addend);
     const bool is_bias = producer->op == "_Linear" && inputs[2] == kNoValue && !shape.empty() &&
@@ -165,6 +166,11 @@ void FusePatterns(Rewriter& at) {
   if (!scales && op != "Add") return;
   const ValueId output = at.node().outputs[0];
   if (at.dtype(output) != DType::kFloat32) return;
+  if (!scales && at.HaveSameType(at.input(0), output)) {
+    const std::optional<float> addend = at.LoneFloat(at.input(1));
+    if (addend == 0 && std::signbit(*addend))
+      return at.Finish("Identity", {at.input(0)});  // Exact.
+  }
   scales ? FuseGate(at) : FuseLayerNormalization(at, output);
 }
 
@@ -175,7 +181,7 @@ void FuseEpilogue(Rewriter& at) {
   const std::optional<Activation> activation = ActivationOf(at, at.node());
   if (!activation) return;
   const Node* producer = at.SoleProducer(at.input(0), "_Affine");
-  if (producer == nullptr && CanFuse(*activation)) producer = OpenPrimitive(at, at.input(0));
+  if (producer == nullptr) producer = OpenPrimitive(at, at.input(0));
   if (producer == nullptr || HasFusedActivation(*producer)) return;
   TakeOver(at, *producer, producer->inputs);
   SetFusedActivation(at.node(), *activation);

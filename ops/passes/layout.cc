@@ -13,7 +13,7 @@
 #include <set>
 
 #include "aliquot/runtime/model.h"
-#include "ops/convolution/onednn.h"
+#include "kernels/simd.h"
 #include "ops/prepare/support.h"
 #include "ops/rewrite/rewriter.h"
 #include "ops/tensor/slicing.h"

@@ -1,21 +1,19 @@
-// Puts constant weights into oneDNN's layouts, once, at load. The passes only add ordinary nodes on
-// the weights; constant folding runs them, and lets go of each original as soon as it is packed.
+// Puts constant weights into the kernels' layouts, once, at load. The passes only add ordinary
+// nodes on the weights; constant folding runs them, and lets go of each original as soon as it is
+// packed.
 #include <algorithm>
 #include <cmath>
 
 #include "aliquot/runtime/model.h"
-#include "ops/convolution/onednn.h"
 #include "ops/prepare/support.h"
-#include "ops/rewrite/rewriter.h"
+#include "ops/prepare/window.h"
+#include "ops/product/linear.h"
 #include "runtime/compile/phases.h"
-
-// After simd.h, which chooses the targets.
-#include <hwy/targets.h>
 
 namespace aliquot::ops::dnn {
 namespace {
 
-// oneDNN reads a plain image with so few channels directly.
+// A plain image with so few channels is read directly.
 constexpr int64_t kMaxFirstConvChannels = 3;
 
 // The shape of a constant of floats that has this rank and is not empty.
@@ -84,7 +82,11 @@ void PackConv(Rewriter& at) {
   } else {
     weights = Pack(at, weights, *shape, {blocks * b, RoundUp(inputs, b), h, w},
                    {blocks, b, CeilDiv(inputs, b), b, h, w}, {0, 2, 4, 5, 3, 1});
-    // oneDNN would subsample into scratch while the input is live. As a node, the input can go.
+    if (groups == 1 && h == 3 && w == 3 && AllAre(attributes, "strides", 1) &&
+        AllAre(attributes, "dilations", 1)) {
+      attributes.Set("tiled_from", LeastPixelsForWinograd(inputs, outputs));
+    }
+    // Subsampled by a node of its own, the input can go before the output is made.
     if (h * w == 1 && !AllAre(attributes, "strides", 1) && AllAre(attributes, "pads", 0)) {
       x = at.Add("AveragePool", {x},
                  {{"kernel_shape", Ints{1, 1}}, {"strides", attributes.Get<Ints>("strides")}},
@@ -98,13 +100,13 @@ void PackConv(Rewriter& at) {
   at.Finish("_FromBlocked", {y}, {{"channels", outputs}});
 }
 
-// Where the windows tile the output, it is a 1×1 convolution and a pixel shuffle, which is twice as
-// fast as oneDNN's deconvolution.
+// Where the windows tile the output, it is a 1×1 convolution and a pixel shuffle.
 void PackConvTranspose(Rewriter& at) {
   const int64_t b = BlockSize();
   const std::optional<Shape> shape = WeightsShape(at, at.input(1), 4);
   if (!shape || !HasPlainBias(at, at.node(), (*shape)[1])) return;
   const int64_t inputs = (*shape)[0], outputs = (*shape)[1], h = (*shape)[2], w = (*shape)[3];
+  if (2 * outputs <= b) return;  // A block would be mostly padding.
   const Attributes& attributes = at.node().attributes;
   const absl::StatusOr<Window> window = TransposedWindow(attributes, {1, 1}, {h, w});
   if (!window.ok() || *window != Window{{h, w}, {h, w}, {1, 1}, {0, 0}, {0, 0}, {h, w}} ||
@@ -127,23 +129,18 @@ void PackConvTranspose(Rewriter& at) {
   at.Finish("_FromBlocked", {y}, {{"channels", outputs}});
 }
 
-ValueId PackPanels(Rewriter& at, ValueId matrix, const Shape& shape) {
-  const int64_t panel = PanelWidth();
-  const int64_t rows = RoundUp(shape[0], BlockSize());
-  const int64_t panels = CeilDiv(shape[1], panel);
-  return Pack(at, matrix, shape, {rows, panels * panel}, {rows, panels, panel}, {1, 0, 2});
-}
-
 void PackMatMul(Rewriter& at) {
   const std::optional<Shape> shape = WeightsShape(at, at.input(1), 2);
   if (!shape) return;
-  at.Finish("_Linear", {at.input(0), PackPanels(at, at.input(1), *shape)},
+  Expansion to(at);
+  at.Finish("_Linear", {at.input(0), ToPanels(to, to[1], (*shape)[0], (*shape)[1], false)},
             {{"inputs", (*shape)[0]}, {"outputs", (*shape)[1]}});
 }
 
 void PackTiedTable(Rewriter& at) {
   const std::optional<Shape> shape = WeightsShape(at, at.input(0), 2);
-  if (shape) at.node().inputs[0] = PackPanels(at, at.input(0), *shape);
+  Expansion to(at);
+  if (shape) at.node().inputs[0] = ToPanels(to, to[0], (*shape)[0], (*shape)[1], false);
 }
 
 // A constant of finite floats, one for each channel of the images that it broadcasts to.
@@ -185,6 +182,7 @@ bool FoldIntoConv(Rewriter& at) {
   if (shift != kNoValue) bias = bias != kNoValue ? at.Add("Add", {bias, shift}) : shift;
   at.node().name = conv->name;
   at.Finish("Conv", {conv->inputs[0], weights, bias}, conv->attributes);
+  at.node().origin = conv->origin;
   return true;
 }
 
@@ -202,9 +200,7 @@ absl::Status FoldAffineIntoConvs(internal::PassInput& input) {
   return absl::OkStatus();
 }
 
-std::string DescribePacking() {
-  return Text(hwy::SupportedTargets(), " ", BlockSize(), " ", PanelWidth());
-}
+std::string DescribePacking() { return std::string(CurrentTarget().name); }
 
 void PackWeights(Rewriter& at) {
   const std::string& op = at.node().op;
@@ -215,7 +211,7 @@ void PackWeights(Rewriter& at) {
                     : op == "MatMul"        ? PackMatMul
                     : op == "_GatherPanels" ? PackTiedTable
                                             : nullptr;
-  if (pack != nullptr && BlockSize() != 0) pack(at);
+  if (pack != nullptr) pack(at);
 }
 
 }  // namespace aliquot::ops::dnn

@@ -82,6 +82,7 @@ MaybeType TypeTable::OutputType(const Node& node, size_t output) const {
   };
   if (is(" DynamicQuantizeLinear ")) return output == 1 ? DType::kFloat32 : DType::kUint8;
   if (output > 0) {
+    if (is(" EmbedLayerNormalization ")) return output == 1 ? DType::kInt32 : input(2);
     if (is(" TopK ")) return DType::kInt64;
     const bool same =
         is(" Split LSTM GRU RNN Attention MultiHeadAttention GroupQueryAttention ") ||
@@ -100,7 +101,9 @@ MaybeType TypeTable::OutputType(const Node& node, size_t output) const {
   if (is(" ArgMax ArgMin NonMaxSuppression NonZero Shape Size ")) return DType::kInt64;
   if (is(" ConvInteger MatMulInteger ")) return DType::kInt32;
   if (is(" CastLike DequantizeLinear Select Where ")) return input(1);
-  if (is(" EmbedLayerNormalization MatMulIntegerToFloat OneHot QuantizeLinear ")) return input(2);
+  if (is(" EmbedLayerNormalization GatherBlockQuantized MatMulIntegerToFloat OneHot "
+         "QuantizeLinear "))
+    return input(2);
   if (is(" ConstantOfShape ")) {
     const auto& value = node.attributes.Get<Tensor>("value");
     return value ? value.dtype() : DType::kFloat32;

@@ -19,7 +19,8 @@ using RowUse = BandContext::Use;
 constexpr int kRows = BandContext::kRowAxis;
 
 Ints SpatialSize(const BandContext& at, size_t axes) {
-  return {at.input(0).begin() + kRows, at.input(0).begin() + kRows + axes};
+  const auto first = at.input(0).begin() + (at.has_channels_last ? 1 : kRows);
+  return {first, first + axes};
 }
 
 }  // namespace
@@ -61,25 +62,27 @@ bool BandSlidingWindow(BandContext& at, const Ints& kernel) {
   const Attributes& attributes = at.node.attributes;
   const size_t axes = std::max(kernel.size(), attributes.Get<Ints>("kernel_shape").size());
   const Window window = *SlidingWindow(attributes, SpatialSize(at, axes), kernel);
+  const size_t axis = at.has_channels_last ? 1 : 0;  // Of the window.
+  if (axis >= axes) return false;
   at.uses[0] = RowUse::kWindow;
-  at.stride = window.strides[0];
-  at.before = window.pads_before[0];
-  at.after = (window.kernel[0] - 1) * window.dilations[0] - at.before;
+  at.stride = window.strides[axis];
+  at.before = window.pads_before[axis];
+  at.after = (window.kernel[axis] - 1) * window.dilations[axis] - at.before;
   // Only a band at an edge of the image is padded there.
-  at.fit = [window](Graph&, Node& node, RowRange needs, RowRange given) {
+  at.fit = [window, axis](Graph&, Node& node, RowRange needs, RowRange given) {
     Ints pads = window.pads_before;
     pads.insert(pads.end(), window.pads_after.begin(), window.pads_after.end());
-    pads[0] = given.begin - needs.begin;
-    pads[window.pads_before.size()] = needs.end - given.end;
+    pads[axis] = given.begin - needs.begin;
+    pads[window.pads_before.size() + axis] = needs.end - given.end;
     node.attributes.Set("pads", std::move(pads));
     node.attributes.Set("auto_pad", "NOTSET");
   };
   // Each row needs some of the input, and what `ceil_mode` adds must not be counted as padding.
   const int64_t rows = at.input(0)[kRows];
-  const RowRange last = at.Needs(0, {window.output[0] - 1, window.output[0]});
+  const RowRange last = at.Needs(0, {window.output[axis] - 1, window.output[axis]});
   return at.after >= 0 && last.begin < rows &&
          (attributes.Get<int64_t>("count_include_pad") == 0 ||
-          last.end <= rows + window.pads_after[0]);
+          last.end <= rows + window.pads_after[axis]);
 }
 
 bool BandTransposedWindow(BandContext& at, const Ints& kernel) {

@@ -1,5 +1,6 @@
 // What an op says through OpDef::band: which rows of its inputs a band of its output's rows needs.
-// Rows are axis 2, which is an image's height, plain or blocked, and a signal's time.
+// Rows are axis 2, which is an image's height, plain or blocked, and a signal's time. Of an
+// image with its channels last, it is the width.
 #pragma once
 
 #include <functional>
@@ -40,8 +41,11 @@ struct BandContext {
   int64_t stride = 1, factor = 1, before = 0, after = 0;
   // Given such rows, the node makes more than was asked for, from row (first × factor) on.
   bool makes_more = false;
+  // It makes its rows in groups of so many, from the first on, and no band may part a group.
+  int64_t grain = 1;
   // It multiplies each pixel by all of input 1, which tells what a row costs.
   bool multiplies = false;
+  bool has_channels_last = false;  // Set it before BandSlidingWindow.
   // If not null, adapts a copy of the node to the rows that it is `given`: those that it `needs`,
   // as far as they exist.
   std::function<void(Graph&, Node&, RowRange needs, RowRange given)> fit;

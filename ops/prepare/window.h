@@ -2,16 +2,9 @@
 #pragma once
 
 #include "aliquot/runtime/kernel.h"
+#include "kernels/convolution/convolution.h"
 
 namespace aliquot::ops {
-
-// One entry for each spatial axis.
-struct Window {
-  Ints kernel, strides, dilations, pads_before, pads_after;
-  Ints output;
-
-  auto operator<=>(const Window&) const = default;
-};
 
 // `attributes` with auto_pad, dilations, kernel_shape, pads and strides.
 Attributes WithWindowAttributes(Attributes attributes);

@@ -1,11 +1,10 @@
-// MatMul, Gemm, and _Linear: a product with weights that were packed at load.
+// MatMul and Gemm. Those with constant weights become _Linear.
 #include <algorithm>
 #include <cmath>
 
 #include <Eigen/Core>
 
-#include "ops/convolution/onednn.h"
-#include "ops/elementwise/activation.h"
+#include "kernels/product/product.h"
 #include "ops/prepare/cuts.h"
 #include "ops/prepare/strided.h"
 #include "ops/prepare/support.h"
@@ -15,8 +14,7 @@ namespace aliquot::ops::dnn {
 namespace {
 
 // Multiplies one pair of matrices.
-using Multiply =
-    std::function<void(const std::byte* a, const std::byte* b, std::byte* y, std::byte* scratch)>;
+using Multiply = std::function<void(const std::byte* a, const std::byte* b, std::byte* y)>;
 
 // Eigen's coefficient-wise product sums in an order that does not depend on the addresses.
 template <typename T>
@@ -24,7 +22,7 @@ Multiply EigenProduct(int64_t m, int64_t k, int64_t n) {
   using Wrapping = typename std::conditional_t<std::is_integral_v<T>, std::make_unsigned<T>,
                                                std::type_identity<T>>::type;
   using Matrix = Eigen::Matrix<Wrapping, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
-  return [=](const std::byte* a, const std::byte* b, std::byte* y, std::byte* /*scratch*/) {
+  return [=](const std::byte* a, const std::byte* b, std::byte* y) {
     const Eigen::Map<const Matrix> left(reinterpret_cast<const Wrapping*>(a), m, k);
     const Eigen::Map<const Matrix> right(reinterpret_cast<const Wrapping*>(b), k, n);
     Eigen::Map<Matrix> result(reinterpret_cast<Wrapping*>(y), m, n);
@@ -62,17 +60,15 @@ absl::StatusOr<Kernel> PrepareMatMul(PrepareContext& node) {
 
   Multiply multiply;
   if (dtype == DType::kFloat32 && k > 0 && bytes > 0) {
-    Problem problem{.form = Form::kProduct, .inputs = k, .outputs = n, .size = {m}};
+    MatrixProduct product{
+        .m = m, .k = k, .n = n, .a = {k, m * k}, .b = {n, k * n}, .y = {n, m * n}};
     if (a.elements() == batch.elements() && b.elements() == batch.elements()) {
-      problem.batch = batch.elements();
-      return PreparePrimitive(node, problem, output);
+      product.batch = batch.elements();
+      a = b = batch = {};
     }
-    const std::shared_ptr<const Primitive> primitive = Primitive::For(problem);
-    node.SetScratchBytes(primitive->scratch_bytes());
-    multiply = [=](const std::byte* left, const std::byte* right, std::byte* y,
-                   std::byte* scratch) {
-      primitive->Run(reinterpret_cast<const float*>(left), reinterpret_cast<const float*>(right),
-                     nullptr, reinterpret_cast<float*>(y), scratch);
+    multiply = [product](const std::byte* left, const std::byte* right, std::byte* y) {
+      MultiplyMatrices(product, reinterpret_cast<const float*>(left),
+                       reinterpret_cast<const float*>(right), nullptr, reinterpret_cast<float*>(y));
     };
   } else {
     ALIQUOT_ASSIGN_OR_RETURN(multiply, Dispatch(Numbers(), dtype, [&]<typename T>(T) {
@@ -88,29 +84,11 @@ absl::StatusOr<Kernel> PrepareMatMul(PrepareContext& node) {
     walk.ForEachRun(0, walk.elements(), [&](const Walk::Offsets& at, int64_t count) {
       for (int64_t i = 0; i < count; ++i, y += m * n * size) {
         multiply(context.input(0).raw() + (at[0] + i * walk.steps()[0]) * m * k * size,
-                 context.input(1).raw() + (at[1] + i * walk.steps()[1]) * k * n * size, y,
-                 context.scratch().data());
+                 context.input(1).raw() + (at[1] + i * walk.steps()[1]) * k * n * size, y);
       }
     });
     return absl::OkStatus();
   };
-}
-
-absl::StatusOr<Kernel> PrepareLinear(PrepareContext& node) {
-  const int64_t k = node.attribute<int64_t>("inputs");
-  const int64_t n = node.attribute<int64_t>("outputs");
-  Shape shape = node.input(0).shape;
-  if (shape.empty() || shape.back() != k) {
-    return Invalid("cannot multiply ", shape, " by ", Shape{k, n});
-  }
-  if (PanelWidth() == 0 || node.input(1).shape != Shape{CeilDiv(n, PanelWidth()),
-                                                        RoundUp(k, BlockSize()), PanelWidth()}) {
-    return Invalid("the weights are not packed for this CPU");
-  }
-  const int64_t m = shape.elements(0, shape.rank() - 1);
-  shape.back() = n;
-  return PreparePrimitive(
-      node, {.form = Form::kPackedProduct, .inputs = k, .outputs = n, .size = {m}}, shape);
 }
 
 // A view where the operand is a vector.
@@ -184,11 +162,6 @@ bool CutMatMul(CutContext& at) {
   return CutUnlessBroadcast(at, 0);
 }
 
-bool CutLinear(CutContext& at) {
-  at.weighted_rows = at.output().elements() / at.output().back();
-  return at.axis < at.output().rank() - 1 && at.CutInput(0, at.axis) && at.CutInput(3, at.axis);
-}
-
 }  // namespace
 
 // With constant weights, the Transpose is folded at load, and the Add is fused later.
@@ -228,12 +201,6 @@ void RegisterProducts() {
               .forwards = {{0, 0}},
               .prepare = PrepareScaledSum,
               .cut = CutCoefficientWise});
-  RegisterOp({.name = "_Linear",
-              .inputs = {2, 4},
-              .attributes = WithActivationAttributes({{"inputs", 0}, {"outputs", 0}}),
-              .forwards = {{3, 0}},
-              .prepare = PrepareLinear,
-              .cut = CutLinear});
 }
 
 }  // namespace aliquot::ops::dnn

@@ -1,5 +1,5 @@
 runtime_sources += files(
+  'linear.cc',
   'matmul.cc',
-  'product.cc',
   'tied_table.cc',
 )

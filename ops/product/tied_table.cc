@@ -8,12 +8,14 @@
 #include "ops/prepare/strided.h"
 #include "ops/prepare/support.h"
 #include "ops/rewrite/rewriter.h"
+#include "runtime/execute/step.h"
 
 namespace aliquot::ops::dnn {
 namespace {
 
 // Input 0 is a matrix of `rows` by `columns`, as it is or as panels [panel, row, column] that may
 // be padded. Each index picks a row or, if `axis` is 1, a column, which is the output's last axis.
+// Where it picks columns, each element of the matrix may be `unit` neighbours.
 absl::StatusOr<Kernel> PrepareGatherPanels(PrepareContext& node) {
   const TensorType& matrix = node.input(0);
   const TensorType& indices = node.input(1);
@@ -23,27 +25,33 @@ absl::StatusOr<Kernel> PrepareGatherPanels(PrepareContext& node) {
   const int64_t rows = node.attribute<int64_t>("rows");
   const int64_t columns = node.attribute<int64_t>("columns");
   const bool picks_columns = node.attribute<int64_t>("axis") == 1;
+  const int64_t unit = picks_columns ? node.attribute<int64_t>("unit") : 1;
   Shape panels = matrix.shape;
   if (panels.rank() == 2) panels.insert(panels.begin(), 1);
-  if (panels.rank() != 3 || rows < 1 || columns < 1 || panels[1] < rows ||
-      panels[0] * panels[2] < columns) {
+  if (panels.rank() != 3 || std::min({rows, columns, unit}) < 1 || panels[1] < rows ||
+      panels[2] % unit != 0 || panels[0] * (panels[2] / unit) < columns) {
     return Invalid(matrix, " does not hold a matrix of ", Shape{rows, columns});
   }
   const Shape table = picks_columns ? Shape{columns, rows} : Shape{rows, columns};
   Shape shape = indices.shape;
-  shape.push_back(table[1]);
+  shape.push_back(table[1] * unit);
   node.SetOutput(0, matrix.dtype, std::move(shape));
 
-  const int64_t width = panels[2];
+  const int64_t width = panels[2] / unit;
   const int64_t panel = panels[1] * width;
-  const auto size = static_cast<int64_t>(SizeOf(matrix.dtype));
-  const StridedCopy copy_column(matrix.dtype, {rows}, {width});
+  const int64_t size = static_cast<int64_t>(SizeOf(matrix.dtype)) * unit;
+  const StridedCopy copy_column(matrix.dtype, {rows, unit}, {width * unit, 1});
   return [=](KernelContext& context) -> absl::Status {
     ALIQUOT_ASSIGN_OR_RETURN(Tensor * y, context.AllocateOutput(0));
     const auto* wide = context.input(1).data<int64_t>();
     const auto* narrow = context.input(1).data<int32_t>();
     const std::byte* in = context.input(0).raw();
     std::byte* out = y->raw();
+    internal::WeightWindow* const window = internal::Step::WindowOf(context);
+    const auto read = [&](int64_t first, int64_t count) {
+      if (window != nullptr) window->Admit({in + first * size, static_cast<size_t>(count * size)});
+      return in + first * size;
+    };
     for (int64_t i = 0; i < context.input(1).elements(); ++i, out += table[1] * size) {
       int64_t index = wide != nullptr ? wide[i] : narrow[i];
       if (index < -table[0] || index >= table[0]) {
@@ -51,11 +59,11 @@ absl::StatusOr<Kernel> PrepareGatherPanels(PrepareContext& node) {
       }
       if (index < 0) index += table[0];
       if (picks_columns) {
-        copy_column(in + (index / width * panel + index % width) * size, out);
+        copy_column(read(index / width * panel, panel) + index % width * size, out);
         continue;
       }
       for (int64_t column = 0; column < columns; column += width) {
-        std::memcpy(out + column * size, in + (column / width * panel + index * width) * size,
+        std::memcpy(out + column * size, read(column / width * panel + index * width, width),
                     std::min(width, columns - column) * size);
       }
     }
@@ -105,15 +113,15 @@ const Node* WidenerOf(const std::vector<Node>& nodes, const internal::GraphIndex
 
 // So that a product and a Gather meet at the narrow table.
 void TransposeBeforeWidening(Rewriter& at) {
-  const Node* widener = Transposes(at.node(), true) && at.input(0) != kNoValue
-                            ? WidenerOf(at.nodes(), at.index(), at.input(0))
-                            : nullptr;
+  const bool is_turn = Transposes(at.node(), true) || Transposes(at.node(), false);
+  const Node* widener =
+      is_turn && at.input(0) != kNoValue ? WidenerOf(at.nodes(), at.index(), at.input(0)) : nullptr;
   if (widener == nullptr || at.constant(widener->inputs[0]).shape().rank() != 2 ||
       (widener->inputs.size() > 1 && at.constant(widener->inputs[1]).elements() != 1)) {
     return;
   }
   Node moved = *widener;
-  moved.inputs[0] = at.Add("Transpose", {moved.inputs[0]});
+  moved.inputs[0] = at.Add("Transpose", {moved.inputs[0]}, at.node().attributes);
   moved.outputs = at.node().outputs;
   at.node() = std::move(moved);
 }
@@ -152,30 +160,37 @@ absl::Status GatherFromProducts(Graph& graph, const ModelOptions& /*options*/) {
         node.attributes != Attributes{{"axis", 0}}) {
       return;
     }
-    const Tensor table = at.constant(at.input(0));
+    // Rows of a narrow table are widened once they are picked.
+    const Node* widener =
+        at.input(0) != kNoValue ? WidenerOf(at.nodes(), at.index(), at.input(0)) : nullptr;
+    const ValueId source =
+        widener != nullptr && widener->op == "Cast" ? widener->inputs[0] : at.input(0);
+    const Tensor table = at.constant(source);
     if (table.shape().rank() != 2 || table.bytes() == 0) return;
-    if (!factors.contains(at.input(0))) {
+    if (!factors.contains(source)) {
       // Some exporters write the table a second time, transposed.
       const auto twin = std::ranges::find_if(factors, [&](const auto& entry) {
         return IsTransposeOf(at.constant(entry.first), table);
       });
       if (twin == factors.end()) return;
-      factors[at.input(0)] = {twin->second.first, !twin->second.second};
+      factors[source] = {twin->second.first, !twin->second.second};
     }
-    const auto [matrix, swapped] = factors[at.input(0)];
-    at.Finish("_GatherPanels", {matrix, at.input(1)},
-              {{"rows", table.shape()[swapped ? 1 : 0]},
-               {"columns", table.shape()[swapped ? 0 : 1]},
-               {"axis", swapped ? 1 : 0}});
+    const auto [matrix, swapped] = factors[source];
+    const Attributes sizes = {{"rows", table.shape()[swapped ? 1 : 0]},
+                              {"columns", table.shape()[swapped ? 0 : 1]},
+                              {"axis", swapped ? 1 : 0}};
+    if (source == at.input(0)) return at.Finish("_GatherPanels", {matrix, at.input(1)}, sizes);
+    at.Finish("Cast", {at.Add("_GatherPanels", {matrix, at.input(1)}, sizes)}, {{"to", 1}});
   });
 }
 
 void RegisterTiedTables() {
   RegisterOp({.name = "_GatherPanels",
               .inputs = {2},
-              .attributes = {{"rows", 0}, {"columns", 0}, {"axis", 0}},
+              .attributes = {{"rows", 0}, {"columns", 0}, {"axis", 0}, {"unit", 1}},
               .prepare = PrepareGatherPanels,
-              .cut = CutGatherPanels});
+              .cut = CutGatherPanels,
+              .parted_inputs = {0}});
 }
 
 }  // namespace aliquot::ops::dnn

@@ -109,12 +109,12 @@ const Node* ProductBefore(Rewriter& at, ValueId value, IntegerOperand next) {
 // Whether the value is a constant with one element, or with one for each column of the product.
 bool FitsColumns(Rewriter& at, ValueId value, const Node& product) {
   const Tensor row = at.constant(value);
-  const Tensor weights = at.constant(product.inputs[kIntegerWeights]);
+  const Tensor columns = at.constant(product.inputs[kIntegerColumns]);
   const size_t rank = product.attributes.Get<Ints>("kernel_shape").size();
-  return row.data<float>() != nullptr && weights &&
+  return row.data<float>() != nullptr && columns &&
          row.shape().size() <= (rank > 0 ? rank + 2 : 1) &&
          (row.elements() == 1 ||
-          (row.elements() == weights.shape()[0] && row.shape().back() == row.elements()));
+          (row.elements() == columns.shape()[1] && row.shape().back() == row.elements()));
 }
 
 void Absorb(Rewriter& at, Node product, IntegerOperand operand, ValueId value) {

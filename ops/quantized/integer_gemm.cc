@@ -1,4 +1,4 @@
-// Without VNNI oneDNN's GEMM adds two neighbouring products in 16 bits, which saturates if two
+// Without VNNI, x86 adds two neighbouring products in 16 bits, which saturates if two
 // weights of one sign sum to more than 128. So packing centres each column, takes the excess off
 // such weights and lists it, and the kernel adds it back. Few trained weights have any. If many do,
 // they stay as they are, and the source is multiplied in two halves that are too small to saturate.
@@ -7,55 +7,15 @@
 
 #include <algorithm>
 
-#include <oneapi/dnnl/dnnl.h>
-
+#include "kernels/product/integer.h"
 #include "ops/prepare/support.h"
 #include "ops/quantized/codes.h"
 
 namespace aliquot::ops {
 namespace {
 
-// y[m, n] = x[m, k] by the transpose of weights[n, k].
-absl::Status IntegerGemm(const uint8_t* x, const int8_t* weights, int32_t* y, int64_t m, int64_t k,
-                         int64_t n, bool adds = false) {
-  const int32_t offset = 0;
-  const dnnl_status_t status = dnnl_gemm_u8s8s32('N', 'T', 'F', m, n, k, 1, x, k, 0, weights, k, 0,
-                                                 adds ? 1 : 0, y, n, &offset);
-  if (status == dnnl_success) return absl::OkStatus();
-  return status == dnnl_out_of_memory ? absl::ResourceExhaustedError("out of memory")
-                                      : absl::InternalError("oneDNN could not multiply integers");
-}
-
-// The same, for any weights. `half` has room for `x`.
-absl::Status IntegerGemmByHalves(const uint8_t* x, const int8_t* weights, int32_t* y, int64_t m,
-                                 int64_t k, int64_t n, uint8_t* half) {
-  for (const uint8_t bits : {0x7f, 0x80}) {
-#pragma omp simd
-    for (int64_t i = 0; i < m * k; ++i) half[i] = x[i] & bits;
-    ALIQUOT_RETURN_IF_ERROR(IntegerGemm(half, weights, y, m, k, n, /*adds=*/bits == 0x80));
-  }
-  return absl::OkStatus();
-}
-
-// The same again, for so few rows that oneDNN would spend its time on packing the weights. `wide`
-// has room for `x`.
-void MultiplyFewRows(const uint8_t* x, const int8_t* weights, int32_t* y, int64_t m, int64_t k,
-                     int64_t n, int16_t* wide) {
-  constexpr int64_t kColumnsInCache = 8;
-  std::copy_n(x, m * k, wide);
-  ParallelFor(n, m * k / 8, [&](int64_t begin, int64_t end) {
-    for (int64_t first = begin; first < end; first += kColumnsInCache) {
-      for (int64_t row = 0; row < m; ++row) {
-        narrow::DotRows(wide + row * k, weights + first * k, k, y + row * n + first,
-                        std::min(kColumnsInCache, end - first));
-      }
-    }
-  });
-}
-
 // Adding back one excess takes about as long as the GEMM does for so many weights.
 constexpr int64_t kWeightsForOneExcess = 64;
-constexpr int64_t kFewIntegerRows = 3;
 
 // Calls `keep(index, weight, excess)` on each weight of one column of [n, k], and returns what it
 // has subtracted from them all. That leaves symmetric weights as they are, so they need no row
@@ -82,16 +42,8 @@ int SplitColumn(const Tensor& weights, int64_t column, bool limit, const Keep& k
 
 }  // namespace
 
-bool IntegerGemmSaturates() {
-  static const bool saturates = [] {
-    constexpr int kSize = 64;
-    const std::vector<uint8_t> x(kSize * kSize, UINT8_MAX);
-    const std::vector<int8_t> weights(kSize * kSize, INT8_MAX);
-    std::vector<int32_t> y(kSize * kSize);
-    IntegerGemm(x.data(), weights.data(), y.data(), kSize, kSize, kSize).IgnoreError();
-    return y[0] != kSize * UINT8_MAX * INT8_MAX;
-  }();
-  return saturates;
+int64_t PackedIntegerRows(int64_t n, int64_t k, bool depthwise) {
+  return depthwise ? n : CeilDiv(narrow::BytesOfStrips(k, n), k);
 }
 
 absl::StatusOr<Kernel> PreparePackIntegers(PrepareContext& node) {
@@ -106,7 +58,8 @@ absl::StatusOr<Kernel> PreparePackIntegers(PrepareContext& node) {
   const int64_t zeros = node.has_input(1) ? node.input(1).shape.elements() : 1;
   if (zeros != 1 && zeros != n) return Invalid(zeros, " zero points do not fit ", n, " columns");
   int64_t count = 0;
-  bool limit = node.attribute<int64_t>("limit") != 0;
+  const bool depthwise = node.attribute<int64_t>("depthwise") != 0;
+  bool limit = !depthwise && narrow::IntegerProductSaturates();
   if (limit) {
     ALIQUOT_ASSIGN_OR_RETURN(const Tensor* weights, node.RequireValue(0));
     for (int64_t column = 0; column < n; ++column) {
@@ -116,20 +69,22 @@ absl::StatusOr<Kernel> PreparePackIntegers(PrepareContext& node) {
   }
   const bool by_halves = count > n * k / kWeightsForOneExcess;
   limit = limit && !by_halves;
-  node.SetOutput(0, DType::kInt8, shape);
+  node.SetOutput(0, DType::kInt8, {PackedIntegerRows(n, k, depthwise), k});
   node.SetOutput(1, DType::kInt32, {2, n});
   node.SetOutput(2, DType::kInt32, by_halves ? Shape{0, 0} : Shape{3 * count});
   return Kernel([=](KernelContext& context) -> absl::Status {
-    ALIQUOT_ASSIGN_OR_RETURN(Tensor * packed, context.ForwardInputOrAllocateOutput(0));
+    ALIQUOT_ASSIGN_OR_RETURN(Tensor * packed, context.AllocateOutput(0));
+    int8_t* const codes = packed->data<int8_t>();
+    std::fill_n(codes, packed->elements(), 0);
     for (const int i : {1, 2}) ALIQUOT_RETURN_IF_ERROR(context.AllocateOutput(i).status());
     int32_t* columns = context.output(1).data<int32_t>();
     auto* next = reinterpret_cast<Excess*>(context.output(2).raw());
     for (int32_t column = 0; column < n; ++column) {
-      int8_t* const codes = packed->data<int8_t>() + column * k;
       int64_t sum = 0;
       const int shift =
           SplitColumn(context.input(0), column, limit, [&](int64_t i, int weight, int excess) {
-            codes[i] = static_cast<int8_t>(weight);
+            codes[depthwise ? column * k + i : narrow::PlaceInStrips(k, i, column)] =
+                static_cast<int8_t>(weight);
             sum += weight + excess;
             if (excess != 0) *next++ = {column, static_cast<int32_t>(i), excess};
           });
@@ -140,19 +95,19 @@ absl::StatusOr<Kernel> PreparePackIntegers(PrepareContext& node) {
   });
 }
 
-size_t IntegerMatrices::SpareBytes(int64_t rows) const {
-  return (rows <= kFewIntegerRows ? 2 : by_halves ? 1 : 0) * rows * k;
-}
-
-absl::Status IntegerMatrices::Multiply(const uint8_t* x, const int8_t* weights, int32_t* y,
-                                       int64_t rows, std::byte* spare) const {
-  if (rows <= kFewIntegerRows) {
-    MultiplyFewRows(x, weights, y, rows, k, n, reinterpret_cast<int16_t*>(spare));
-    return absl::OkStatus();
+void IntegerMatrices::Multiply(const uint8_t* x, const int8_t* weights, int32_t* y, int64_t rows,
+                               std::byte* spare) const {
+  narrow::IntegerProduct product{rows, k, n, x, weights, y};
+  if (!by_halves) return narrow::MultiplyIntegers(product);
+  auto* const half = reinterpret_cast<uint8_t*>(spare);
+  product.x = half;
+  const int64_t count = rows * k;
+  for (const uint8_t bits : {0x7f, 0x80}) {
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i) half[i] = x[i] & bits;
+    narrow::MultiplyIntegers(product);
+    product.adds = true;
   }
-  return by_halves
-             ? IntegerGemmByHalves(x, weights, y, rows, k, n, reinterpret_cast<uint8_t*>(spare))
-             : IntegerGemm(x, weights, y, rows, k, n);
 }
 
 }  // namespace aliquot::ops

@@ -8,8 +8,8 @@ namespace aliquot::ops {
 // What makes the codes of this type signed.
 inline int SignShift(DType dtype) { return dtype == DType::kUint8 ? 128 : 0; }
 
-// Whether weights must be packed with the attribute "limit" on this CPU.
-bool IntegerGemmSaturates();
+// Packed weights are [rows, k], with enough rows to hold their strips. Depthwise ones stay [n, k].
+int64_t PackedIntegerRows(int64_t n, int64_t k, bool depthwise);
 
 // What packing has taken off one weight, for the caller to add back.
 struct Excess {
@@ -24,11 +24,11 @@ struct Excess {
 // which would keep a plan from being resized.
 absl::StatusOr<Kernel> PreparePackIntegers(PrepareContext& node);
 
-// y[rows, n] = x[rows, k] by the transpose of packed weights[n, k], on the step's threads.
+// As narrow::MultiplyIntegers, for any packed weights.
 struct IntegerMatrices {
-  size_t SpareBytes(int64_t rows) const;
-  absl::Status Multiply(const uint8_t* x, const int8_t* weights, int32_t* y, int64_t rows,
-                        std::byte* spare) const;
+  size_t SpareBytes(int64_t rows) const { return by_halves ? rows * k : 0; }
+  void Multiply(const uint8_t* x, const int8_t* weights, int32_t* y, int64_t rows,
+                std::byte* spare) const;
 
   int64_t k = 0, n = 0;
   bool by_halves = false;  // The excess was left in the weights.

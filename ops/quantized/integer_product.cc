@@ -4,6 +4,8 @@
 #include <cstring>
 #include <numeric>
 
+#include "kernels/product/integer.h"
+#include "ops/prepare/bands.h"
 #include "ops/prepare/support.h"
 #include "ops/prepare/window.h"
 #include "ops/quantized/codes.h"
@@ -75,8 +77,7 @@ struct IntegerKernel {
       const uint8_t* from = Stage(x, first, rows, zero, flip, scratch + staged_at);
       auto* sums = requantizes ? reinterpret_cast<int32_t*>(scratch + sums_at)
                                : reinterpret_cast<int32_t*>(y->raw()) + first * n;
-      if (!depthwise)
-        ALIQUOT_RETURN_IF_ERROR(matrices.Multiply(from, weights, sums, rows, scratch + spare_at));
+      if (!depthwise) matrices.Multiply(from, weights, sums, rows, scratch + spare_at);
       ParallelFor(rows, n + width, [&](int64_t begin, int64_t end) {
         for (int64_t r = begin; r < end; ++r) {
           const uint8_t* codes = from + r * width;
@@ -101,7 +102,8 @@ struct IntegerKernel {
     const int32_t* zeros = sums + n;
     auto* offsets = reinterpret_cast<int32_t*>(context.scratch().data());
     for (int64_t i = 0; i < n; ++i) {
-      offsets[i] = static_cast<int32_t>(-zero * (sums[i] - (depthwise ? k * zeros[i] : 0)));
+      offsets[i] = static_cast<int32_t>(depthwise ? -zero * (sums[i] - k * zeros[i])
+                                                  : int64_t{narrow::kSourceBias - zero} * sums[i]);
     }
     if (depthwise) {
       const auto* weights = context.input(kIntegerWeights).data<int8_t>();
@@ -181,9 +183,13 @@ absl::Status CheckIntegerOperands(const PrepareContext& node) {
   const DType dtype = node.input(kIntegerSource).dtype;
   if (!IsByte(dtype)) return UnsupportedType(dtype);
   const TensorType& weights = node.input(kIntegerWeights);
+  const TensorType& columns = node.input(kIntegerColumns);
+  const int64_t n = columns.shape.elements() / 2;
   if (weights.dtype != DType::kInt8 || weights.shape.rank() != 2 || weights.bytes() == 0 ||
-      node.input(kIntegerColumns) != TensorType{DType::kInt32, {2, weights.shape[0]}} ||
-      node.input(kIntegerExcess).dtype != DType::kInt32) {
+      columns != TensorType{DType::kInt32, {2, n}} ||
+      node.input(kIntegerExcess).dtype != DType::kInt32 ||
+      weights.shape[0] !=
+          PackedIntegerRows(n, weights.shape[1], node.attribute<int64_t>("group") > 1)) {
     return Invalid("the weights are not packed");
   }
   ALIQUOT_RETURN_IF_ERROR(CheckInputTypes(node, dtype, kIntegerSourceZero, kIntegerScale));
@@ -191,7 +197,7 @@ absl::Status CheckIntegerOperands(const PrepareContext& node) {
       CheckInputTypes(node, DType::kFloat32, kIntegerScale, kIntegerOutputZero));
   for (int i = kIntegerSourceZero; i < kIntegerOperands; ++i) {
     const int64_t count = node.has_input(i) ? node.input(i).shape.elements() : 1;
-    if (count != 1 && ((i != kIntegerScale && i != kIntegerBias) || count != weights.shape[0])) {
+    if (count != 1 && ((i != kIntegerScale && i != kIntegerBias) || count != n)) {
       return Unsupported("a scale, bias or zero point has the shape ", node.input(i).shape);
     }
   }
@@ -205,7 +211,7 @@ absl::Status CheckIntegerOperands(const PrepareContext& node) {
 absl::StatusOr<Kernel> PrepareIntegerProduct(PrepareContext& node) {
   ALIQUOT_RETURN_IF_ERROR(CheckIntegerOperands(node));
   Shape shape = node.input(kIntegerSource).shape;
-  const int64_t n = node.input(kIntegerWeights).shape[0];
+  const int64_t n = node.input(kIntegerColumns).shape[1];
   const int64_t k = node.input(kIntegerWeights).shape[1];
   IntegerKernel kernel = {.k = k,
                           .n = n,
@@ -229,18 +235,16 @@ absl::StatusOr<Kernel> PrepareIntegerProduct(PrepareContext& node) {
   kernel.m = shape.elements() / n;
   if (kernel.m == 0) return Kernel();
 
-  // oneDNN packs the weights again for each band, so a band must have enough rows to pay for that.
+  // Each band reads all the weights, so it must have enough rows to pay for that.
   constexpr int64_t kBandBytes = 384 << 10;
-  const int64_t least_rows = kernel.depthwise ? 16 : 256;
+  const int64_t least_rows = kernel.depthwise ? 16 : 96;
   const int64_t rows = std::max(least_rows, kBandBytes * node.threads() / (kernel.width + 4 * n));
   kernel.band = CeilDiv(kernel.m, CeilDiv(kernel.m, rows));
   const auto after = [](size_t at, int64_t words) { return RoundUp(at + 4 * words, kAlignment); };
   kernel.taps_at = after(0, 3 * n);
   kernel.sums_at = after(kernel.taps_at, kernel.depthwise ? k * n : 0);
   kernel.spare_at = after(kernel.sums_at, kernel.requantizes ? kernel.band * n : 0);
-  const int64_t last_band = (kernel.m - 1) % kernel.band + 1;
-  kernel.staged_at = kernel.spare_at + std::max(kernel.matrices.SpareBytes(kernel.band),
-                                                kernel.matrices.SpareBytes(last_band));
+  kernel.staged_at = kernel.spare_at + kernel.matrices.SpareBytes(kernel.band);
   const bool stages = kernel.patches || node.input(kIntegerSource).dtype == DType::kInt8;
   node.SetScratchBytes(kernel.staged_at + (stages ? kernel.band * kernel.width : 0));
   return Kernel(std::move(kernel));
@@ -252,12 +256,17 @@ bool CutIntegerProduct(CutContext& at) {
   return at.axis < (slides ? 1 : at.output().rank() - 1) && at.CutInput(kIntegerSource, at.axis);
 }
 
+bool BandIntegerProduct(BandContext& at) {
+  at.multiplies = at.has_channels_last = true;
+  return !at.node.attributes.Get<Ints>("kernel_shape").empty() && BandSlidingWindow(at, {});
+}
+
 // `matrix` gives the weights as [n, k].
 ValueId AddIntegerProduct(Expansion& to, IntegerFactor x, IntegerFactor weights, bool depthwise,
                           ValueId scale, ValueId bias, absl::FunctionRef<ValueId()> matrix) {
   const ValueId packed = to.at().Once(weights.codes, {weights.zero, depthwise}, [&] {
-    const ValueId first = to.Op("_PackIntegers", {matrix(), weights.zero},
-                                {{"limit", !depthwise && IntegerGemmSaturates()}});
+    const ValueId first =
+        to.Op("_PackIntegers", {matrix(), weights.zero}, {{"depthwise", depthwise}});
     to.AddOutput();  // Values are numbered in turn.
     to.AddOutput();
     return first;
@@ -303,14 +312,14 @@ void RegisterIntegerProduct() {
   RegisterOp({.name = "_PackIntegers",
               .inputs = {1, 2},
               .outputs = {3},
-              .attributes = {{"limit", 0}},
-              .forwards = {{0, 0}},
+              .attributes = {{"depthwise", 0}},
               .prepare = PreparePackIntegers});
   RegisterOp({.name = "_IntegerProduct",
               .inputs = {kIntegerSourceZero, kIntegerOperands},
               .attributes = WithWindowAttributes({{"group", 1}, {"rectify", 0}}),
               .prepare = PrepareIntegerProduct,
-              .cut = CutIntegerProduct});
+              .cut = CutIntegerProduct,
+              .band = BandIntegerProduct});
 }
 
 }  // namespace aliquot::ops

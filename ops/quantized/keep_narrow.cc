@@ -7,7 +7,9 @@
 #include <map>
 
 #include "aliquot/runtime/model.h"
+#include "kernels/target.h"
 #include "ops/prepare/support.h"
+#include "ops/product/linear.h"
 #include "ops/quantized/codes.h"
 #include "ops/quantized/products.h"
 
@@ -164,10 +166,13 @@ class Narrower {
       if (!weight.axis) value = to.Op("Expand", {to.Reshape(value, {1}), to.List({n})});
       return ToPanels(to, value, CeilDiv(k, block), n, false);
     };
-    to.Yield(0, to.Op("_PanelProduct",
-                      {to[0], ToPanels(to, weight.codes, k, n, false), terms(weight.scale),
-                       terms(weight.zero)},
-                      {{"inputs", k}, {"outputs", n}, {"block", block}}));
+    to.Yield(0, AddLinear(to, to[0],
+                          {.depth = k,
+                           .columns = n,
+                           .codes = ToPanels(to, weight.codes, k, n, false),
+                           .block = block,
+                           .scales = terms(weight.scale),
+                           .zeros = terms(weight.zero)}));
     return true;
   }
 
@@ -200,7 +205,7 @@ class Narrower {
     const int64_t outputs = shape[0];
     const int64_t pieces =
         attributes.Get<int64_t>("group") == 1 ? CeilDiv(shape.elements(), kMaxWidenedElements) : 1;
-    const int64_t step = RoundUp(CeilDiv(outputs, pieces), narrow::kPanelColumns);
+    const int64_t step = RoundUp(CeilDiv(outputs, pieces), kPanelWidth);
     std::vector<ValueId> parts;
     for (int64_t first = 0; first < outputs; first += step) {
       const auto part = [&](ValueId all) {

@@ -145,44 +145,6 @@ absl::Status ConvInteger(Expansion& to) {
   return to.Finish(to.Cast(to.Op("Round", {WithOwnAttributes(to, "Conv", {x, w})}), DType::kInt32));
 }
 
-// Zero points of 4 bits, [n, blocks] two to a byte, as one to a byte.
-ValueId UnpackNibbles(Expansion& to, ValueId packed, int64_t n, int64_t blocks) {
-  const ValueId both = to.Reshape(packed, {n, CeilDiv(blocks, 2), 1});
-  const ValueId sixteen = to.Like(16, both);
-  const ValueId high = to.Op("Div", {both, sixteen});
-  const ValueId low = to.Op("Sub", {both, to.Times(high, sixteen)});
-  return to.Slice(to.Reshape(to.Join({low, high}, 2), {n, -1}), 1, 0, blocks);
-}
-
-absl::Status MatMulNBits(Expansion& to) {
-  constexpr int64_t kMaxSize = int64_t{1} << 30;
-  const int64_t k = to.TakeInt("K", 0);
-  const int64_t n = to.TakeInt("N", 0);
-  const int64_t bits = to.TakeInt("bits", 4);
-  const int64_t block = to.TakeInt("block_size", 0);
-  to.TakeInt("accuracy_level", 0);  // The least that will do, and float32 is the most.
-  if (std::min({k, n, block}) < 1 || std::max({k, n, block}) > kMaxSize || block % 2 != 0) {
-    return Invalid("K, N and an even block_size must be from 1 to ", kMaxSize);
-  }
-  if (bits != 4 && bits != 8) return Unsupported("it has ", bits, " bits, not 4 or 8");
-  if (to.has(4)) return Unsupported("'g_idx' is not supported");
-  const int64_t blocks = CeilDiv(k, block);
-  ValueId zeros = to[3];
-  if (to.has(3)) {
-    const Tensor given = to.at().constant(zeros);
-    if (!given) return Unsupported("the zero points must be constant");
-    if (bits == 4 && given.dtype() == DType::kUint8) zeros = UnpackNibbles(to, zeros, n, blocks);
-    zeros = ToPanels(to, zeros, blocks, n, true);
-  }
-  const ValueId y =
-      to.Op("_PanelProduct",
-            {to[0], ToPanels(to, to[1], blocks * block * bits / 8, n, true),
-             ToPanels(to, to[2], blocks, n, true), zeros},
-            {{"inputs", k}, {"outputs", n}, {"block", block}, {"nibbles", bits == 4}});
-  to.last().attributes.Set("zero", bits == 4 ? 8.0f : 128.0f);
-  return to.Finish(to.Plus(y, to[5]));
-}
-
 absl::Status Standard(Expansion& to) {
   const std::string op = to.at().node().op.substr(std::string_view("com.microsoft.").size());
   return to.Finish(WithOwnAttributes(to, op.c_str(), {to[0], to[1], to[2]}));
@@ -196,7 +158,6 @@ constexpr LoweringRule kQuantizedRules[] = {
     {"com.microsoft.DequantizeLinear", {2, 3}, Standard},
     {"com.microsoft.DynamicQuantizeMatMul", {3, 5}, DynamicQuantizeMatMul},
     {"com.microsoft.MatMulIntegerToFloat", {4, 7}, MatMulIntegerToFloat},
-    {"com.microsoft.MatMulNBits", {3, 6}, MatMulNBits},
     {"com.microsoft.QGemm", {6, 9}, QGemm},
     {"com.microsoft.QLinearAdd", {2, 8}, QLinearBinary},
     {"com.microsoft.QLinearAveragePool", {2, 5}, QLinearUnary},

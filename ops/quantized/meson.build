@@ -4,6 +4,6 @@ runtime_sources += files(
   'integer_product.cc',
   'keep_narrow.cc',
   'lower.cc',
-  'panel_product.cc',
+  'nibbles.cc',
   'quantize.cc',
 )

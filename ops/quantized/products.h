@@ -1,12 +1,9 @@
-// The two products whose weights stay narrow, and how a pass adds them with their weights packed.
+// How a pass adds _IntegerProduct, with its weights packed.
 #pragma once
 
 #include "ops/rewrite/lowering.h"
 
 namespace aliquot::ops {
-
-// Lays a matrix of [rows, columns], or its transpose, out as [panels, rows, narrow::kPanelColumns].
-ValueId ToPanels(Expansion& to, ValueId matrix, int64_t rows, int64_t columns, bool transposed);
 
 // The inputs of _IntegerProduct: rows of 8-bit codes, or the windows of a channels-last image, by
 // 8-bit weights. It gives int32; with a scale, float32; and with kOutputZero, codes of that type.

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "kernels/simd.h"
+#include "ops/prepare/bands.h"
 #include "ops/prepare/cuts.h"
 #include "ops/prepare/strided.h"
 #include "ops/prepare/support.h"
@@ -176,6 +177,8 @@ absl::StatusOr<Kernel> PrepareQuantizedAdd(PrepareContext& node) {
 
 bool CutPerTensor(CutContext& at) { return at.input(1).elements() == 1 && at.CutInput(0, at.axis); }
 
+bool BandPerTensor(BandContext& at) { return at.input(1).elements() == 1 && BandOfFirstInput(at); }
+
 }  // namespace
 
 Coding CodingOf(std::span<const float> values) {
@@ -195,19 +198,22 @@ void RegisterQuantization() {
        .attributes =
            {{"axis", 1}, {"block_size", 0}, {"output_dtype", 0}, {"precision", 0}, {"saturate", 1}},
        .prepare = PrepareQuantize,
-       .cut = CutPerTensor});
+       .cut = CutPerTensor,
+       .band = BandPerTensor});
   RegisterOp({.name = "DequantizeLinear",
               .inputs = {2, 3},
               .attributes = {{"axis", 1}, {"block_size", 0}, {"output_dtype", 0}},
               .prepare = PrepareDequantize,
-              .cut = CutPerTensor});
+              .cut = CutPerTensor,
+              .band = BandPerTensor});
   RegisterOp({.name = "DynamicQuantizeLinear", .outputs = {3}, .prepare = PrepareDynamicQuantize});
   RegisterOp({.name = "_QuantizedAdd",
               .inputs = {8},
               .attributes = {{"rectify", 0}},
               .forwards = {{0, 0}, {1, 0}},
               .prepare = PrepareQuantizedAdd,
-              .cut = CutCoefficientWise});
+              .cut = CutCoefficientWise,
+              .band = BandCoefficientWise});
 }
 
 }  // namespace aliquot::ops

@@ -5,15 +5,14 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_split.h>
 
+#include "kernels/product/product.h"
 #include "ops/prepare/support.h"
-#include "ops/product/product.h"
+#include "ops/product/linear.h"
 #include "ops/quantized/codes.h"
 #include "ops/quantized/products.h"
 
 namespace aliquot::ops {
 namespace {
-
-using narrow::kPanelColumns;
 
 enum Cell : uint8_t { kRnn = 1, kGru = 3, kLstm = 4 };  // By the number of gates.
 
@@ -86,15 +85,13 @@ struct RecurKernel {
 
   void Multiply(const float* x, const Tensor& panels, int64_t columns, const float* bias, float* y,
                 bool into_gates) const {
-    dnn::MultiplyMatrices({.m = batch,
-                           .k = hidden,
-                           .n = columns,
-                           .a = {hidden},
-                           .b = {kPanelColumns},
-                           .y = {into_gates ? width : hidden},
-                           .panel_stride = hidden * kPanelColumns,
-                           .accumulates = into_gates},
-                          x, panels.data<float>(), bias, y);
+    MultiplyMatrices({.m = batch,
+                      .k = hidden,
+                      .n = columns,
+                      .a = {hidden},
+                      .y = {into_gates ? width : hidden},
+                      .accumulates = into_gates},
+                     x, {CodesOf(panels), hidden}, bias, y);
   }
 
   void Activate(int function, float* x, int64_t count) const {
@@ -175,7 +172,7 @@ absl::StatusOr<Kernel> PrepareRecur(PrepareContext& node) {
   const int64_t batch = shape[1];
   const int64_t hidden = shape[2] / cell;
   const auto panels = [&](int64_t gates) {
-    return Shape{CeilDiv(gates * hidden, kPanelColumns), hidden, kPanelColumns};
+    return Shape{CeilDiv(gates * hidden, kPanelWidth), hidden, kPanelWidth};
   };
   const Shape expected[] = {shape,          panels(cell == kGru ? 2 : cell),
                             panels(1),      {(cell == kLstm ? 3 : 1) * hidden},

@@ -163,7 +163,7 @@ absl::StatusOr<DType> DTypeFromNumber(int64_t number) {
   if (std::in_range<uint8_t>(number) && SizeOf(static_cast<DType>(number)) > 0) {
     return static_cast<DType>(number);
   }
-  return Unsupported("the element type ", number, " is not supported");
+  return Unsupported("the element type ", internal::OnnxTypeName(number), " is not supported");
 }
 
 }  // namespace aliquot::ops

@@ -98,6 +98,7 @@ ValueId Rewriter::Add(std::string op, std::vector<ValueId> inputs, Attributes at
                                        node_->name + "#" + std::to_string(++added_));
   graph_.nodes.back().after = node_->after;
   graph_.nodes.back().layout = layout;
+  graph_.nodes.back().origin = node_->origin.empty() ? node_->op : node_->origin;
   return value;
 }
 
@@ -130,6 +131,7 @@ ValueId Rewriter::Reshape(ValueId value, const Shape& shape, Layout layout) {
 
 void Rewriter::Finish(std::string op, std::vector<ValueId> inputs, Attributes attributes,
                       Layout layout) {
+  if (node_->origin.empty()) node_->origin = node_->op;
   node_->op = std::move(op);
   node_->inputs = std::move(inputs);
   node_->attributes = std::move(attributes);

@@ -1,7 +1,6 @@
 // What speech models need beyond layers: STFT, and _Random, of which ONNX's Random ops are made.
 #include <cmath>
 #include <complex>
-#include <numbers>
 #include <random>
 #include <unsupported/Eigen/FFT>
 
@@ -98,32 +97,35 @@ bool IsPartOfSpectrum(const Rewriter& at, ValueId value) {
   return false;
 }
 
+// Whether the node divides a part of a spectrum for an arctangent.
+bool IsSlopeOfPhase(const Rewriter& at, int index) {
+  const Node& node = at.nodes()[index];
+  const int reader = node.op == "Div" ? at.index().sole_reader(node.outputs[0]) : -1;
+  return reader >= 0 && at.nodes()[reader].op == "Atan" && IsPartOfSpectrum(at, node.inputs[0]);
+}
+
 }  // namespace
 
-// PyTorch's exporter writes atan2(y, x) as t = atan(y / x), and then x < 0 ? (y > 0 ? t + π : t -
-// π) : t. Where y is exactly 0, as in a real signal's first bin and in silence, that gives -π or
-// NaN, but the model was trained on π and 0. The node in hand is the outer choice.
+// PyTorch's exporter writes atan2(y, x) as atan(y / x), to which it adds π if x < 0 and y > 0, and
+// -π for any other y. Where y is exactly 0, as in a real signal's first bin and in silence, that
+// gives -π or NaN, but the model was trained on π and 0.
 void MendSpectralPhase(Rewriter& at) {
-  if (at.node().op != "Where" || at.node().inputs.size() != 3) return;
-  const Node* left = at.Producer(at.input(0), "Less");
-  const Node* turned = at.Producer(at.input(1), "Where");
-  const Node* angle = at.Producer(at.input(2), "Atan");
-  if (left == nullptr || turned == nullptr || angle == nullptr) return;
-  const Node* ratio = at.Producer(angle->inputs[0], "Div");
-  const Node* above = at.Producer(turned->inputs[0], "Greater");
-  if (ratio == nullptr || above == nullptr || at.Producer(turned->inputs[1], "Add") == nullptr ||
-      at.Producer(turned->inputs[2], "Sub") == nullptr) {
-    return;
+  Node& node = at.node();
+  if (node.op == "Atan") {
+    const int slope = at.index().producer(at.input(0));
+    if (slope < 0 || !IsSlopeOfPhase(at, slope)) return;
+    const ValueId y = at.nodes()[slope].inputs[0];
+    node.inputs[0] = at.Add("Where", {at.Add("Equal", {y, at.AddScalar(0, y)}), y, at.input(0)});
+  } else if (node.op == "Greater" && at.LoneFloat(at.input(1)) == 0) {
+    const auto divides_it = [&](int reader) {
+      return IsSlopeOfPhase(at, reader) && at.nodes()[reader].inputs[0] == at.input(0);
+    };
+    const int chooser = at.index().sole_reader(node.outputs[0]);
+    if (chooser >= 0 && at.nodes()[chooser].op == "Where" &&
+        std::ranges::any_of(at.index().readers(at.input(0)), divides_it)) {
+      node.op = "GreaterOrEqual";
+    }
   }
-  const ValueId y = ratio->inputs[0], x = ratio->inputs[1], zero = above->inputs[1];
-  if (above->inputs[0] != y || left->inputs[0] != x || at.LoneFloat(zero) != 0 ||
-      at.LoneFloat(left->inputs[1]) != 0 || !IsPartOfSpectrum(at, y)) {
-    return;
-  }
-  const ValueId phase = at.Add("Where", at.node().inputs);
-  const ValueId on_axis =
-      at.Add("Where", {at.input(0), at.AddScalar(std::numbers::pi_v<float>, x), zero});
-  at.Finish("Where", {at.Add("Equal", {y, zero}), on_axis, phase});
 }
 
 void RegisterSignalOps() {

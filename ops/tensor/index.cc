@@ -8,6 +8,7 @@
 #include "ops/tensor/arguments.h"
 #include "ops/tensor/chunks.h"
 #include "ops/tensor/combine.h"
+#include "runtime/execute/step.h"
 #include "runtime/state/carried_state.h"
 
 namespace aliquot::ops {
@@ -72,10 +73,16 @@ absl::StatusOr<Kernel> PrepareGather(PrepareContext& node) {
                  chunk = BytesFrom(x, axis + 1)](KernelContext& context) -> absl::Status {
     ALIQUOT_ASSIGN_OR_RETURN(Tensor * y, context.AllocateOutput(0));
     const std::byte* in = context.input(0).raw();
+    internal::WeightWindow* const window = internal::Step::WindowOf(context);
     return ForPositions(context, axis, axis + 1, 0, count, [&](int64_t first, auto positions) {
+      const size_t step = window != nullptr ? 1 : positions.size();
       for (int64_t outer = 0; outer < dims.outer; ++outer) {
-        SelectChunks(in + outer * dims.size * chunk, positions, chunk,
-                     y->raw() + (outer * count + first) * chunk);
+        const std::byte* const table = in + outer * dims.size * chunk;
+        for (size_t i = 0; i < positions.size(); i += step) {
+          if (window != nullptr) window->Admit({table + positions[i] * chunk, chunk});
+          SelectChunks(table, positions.subspan(i, step), chunk,
+                       y->raw() + (outer * count + first + i) * chunk);
+        }
       }
     });
   });
@@ -266,7 +273,8 @@ void RegisterIndexing() {
               .inputs = {2},
               .attributes = {{"axis", 0}},
               .prepare = PrepareGather,
-              .cut = CutGather});
+              .cut = CutGather,
+              .parted_inputs = {0}});
   RegisterOp({.name = "GatherElements",
               .inputs = {2},
               .attributes = {{"axis", 0}},

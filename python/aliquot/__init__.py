@@ -1,8 +1,9 @@
 """Memory for tensor programs.
 
-``python -m aliquot train.py`` runs a script with aliquot as the allocator of NumPy, PyTorch and
-ONNX Runtime, and `install` does the same from inside. `Scope` makes concatenation free, `plan`
-packs buffers with known lifetimes, and `Model` runs ONNX and TensorFlow graphs.
+``python -m aliquot app.py`` runs a script with aliquot as the allocator of NumPy, PyTorch and
+ONNX Runtime, and with ``--models`` also runs its ONNX models. `install` does the same from inside.
+`Scope` makes concatenation free, `plan` packs buffers with known lifetimes, and `Model` runs ONNX
+and TensorFlow graphs.
 
 PYTEST_DONT_REWRITE, since the package is imported before pytest finds its plug-in.
 """
@@ -25,7 +26,7 @@ from aliquot._install import (
     uninstall,
     unload_ipython_extension,
 )
-from aliquot._model import Input, Model, Outputs, StepStats
+from aliquot._model import Input, Model, Output, Outputs, StepStats
 from aliquot._plan import Buffer, Plan, plan, validate_plan
 from aliquot._scope import Scope
 from aliquot._state import State
@@ -51,6 +52,7 @@ __all__ = [
     "GrowingScope",
     "Input",
     "Model",
+    "Output",
     "Outputs",
     "Plan",
     "Scope",

@@ -6,29 +6,35 @@ import argparse
 import atexit
 import builtins
 import contextlib
+import functools
 import os
 import pkgutil
 import runpy
 import sys
 from importlib.machinery import BuiltinImporter, SourceFileLoader
 from types import ModuleType
+from typing import Any
 
 import aliquot
 from aliquot import _job
 from aliquot._core import format_size
 from aliquot._hosts import HOOKS
+from aliquot._imports import ImportWatcher
 from aliquot._install import warn
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m aliquot",
-        usage="%(prog)s [--trace FILE] [--check] [--memory-limit SIZE] [-m | -c] SCRIPT [ARGS]...",
+        usage="%(prog)s [OPTION]... [-m | -c] SCRIPT [ARGS]...",
         description="Runs a script with aliquot as the allocator of NumPy, PyTorch and "
         "ONNX Runtime, and reports its peak memory on standard error.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=aliquot.__version__)
+    parser.add_argument(
+        "--models", action="store_true", help="run ONNX Runtime's models on aliquot, in less memory"
+    )
     parser.add_argument("--trace", metavar="FILE", help="record every block, for `aliquot trace`")
     parser.add_argument(
         "--check", action="store_true", help="report aliasing bugs and reads of unwritten memory"
@@ -104,7 +110,49 @@ def _report_workers() -> None:
     warn(f"in any one worker, peak live {live} and peak held {held}")
 
 
-def _report(process: int, check: bool) -> None:
+class _ModelSpotter:
+    """Looks at ONNX Runtime's sessions until it has seen one that --models would take."""
+
+    def __init__(self) -> None:
+        self.has_seen_one = False
+
+    def watch(self, onnxruntime: ModuleType) -> None:
+        original = onnxruntime.InferenceSession.__init__
+
+        @functools.wraps(original)
+        def init(session: Any, *args: Any, **kwargs: Any) -> None:
+            original(session, *args, **kwargs)
+            with contextlib.suppress(Exception):  # It is only advice.
+                self.has_seen_one = self.has_seen_one or self._would_run(session)
+
+        onnxruntime.InferenceSession.__init__ = init
+
+    @staticmethod
+    def _would_run(session: Any) -> bool:
+        from aliquot import _runtime
+        from aliquot._sessions.options import CPU_PROVIDERS
+
+        model = os.fsencode(session._model_path or session._model_bytes)
+        return (
+            not hasattr(session, "fallback_reason")
+            and CPU_PROVIDERS.issuperset(session.get_providers())
+            and _runtime.has_all_ops(model=model, is_path=bool(session._model_path))
+        )
+
+
+def _report_models(spotter: _ModelSpotter) -> None:
+    for model, outcomes in _job.models().items():
+        reasons = "; ".join(reason for reason in outcomes if reason is not None)
+        places = ["on aliquot"] * (None in outcomes) + [f"on ONNX Runtime: {reasons}"] * bool(
+            reasons
+        )
+        line = f"{model} ran {', and then '.join(places)}"
+        warn("".join(each if each.isprintable() else " " for each in line))
+    if spotter.has_seen_one:
+        warn("with --models, this program's ONNX models would run on aliquot, in less memory")
+
+
+def _report(process: int, check: bool, spotter: _ModelSpotter) -> None:
     if os.getpid() != process:
         return
     stats = aliquot.stats()
@@ -113,6 +161,7 @@ def _report(process: int, check: bool) -> None:
     warn(f"peak held {format_size(stats.peak_held_bytes)}")
     _report_resident_peak()
     _report_workers()
+    _report_models(spotter)
     try:
         aliquot.uninstall()
     except aliquot.CheckError as error:
@@ -154,11 +203,19 @@ def main() -> None:
     if options.trace and _is_program(options.trace, command[0]):
         parser.error(f"--trace {options.trace} would overwrite a program")
     try:
-        aliquot.install(memory_limit=options.memory_limit, trace=options.trace, check=options.check)
+        aliquot.install(
+            memory_limit=options.memory_limit,
+            trace=options.trace,
+            check=options.check,
+            models=options.models,
+        )
     except (OSError, ValueError) as error:
         parser.error(str(error))
+    spotter = _ModelSpotter()
+    if not options.models:
+        ImportWatcher(["onnxruntime"], spotter.watch).start()
     # This runs after the script's threads have ended, and after its own exit handlers.
-    atexit.register(_report, os.getpid(), options.check)
+    atexit.register(_report, os.getpid(), options.check, spotter)
     sys.argv = command
     try:
         if options.code:

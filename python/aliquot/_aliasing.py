@@ -290,7 +290,7 @@ def check_aliasing(function: Callable[..., object], /, *args: Any, **kwargs: Any
     bench = _Bench(function, args, kwargs)
     if not bench.sample:
         raise ValueError("there is no NumPy array or PyTorch tensor among the arguments")
-    with installed(check=True) if _core.allocator() is None else contextlib.nullcontext():
+    with installed(check=True) if _core.model_host() is None else contextlib.nullcontext():
         plain = bench.run(bench.sample)
         faults = _faults_without_aliasing(bench, bench.sample, plain) or [
             *_faults_with_aliasing(bench, plain),

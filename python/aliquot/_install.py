@@ -44,6 +44,7 @@ class _Installation:
         self.hooked: list[str] = []
         self.unchecked = dict(CHECKS) if options.check else {}
         self.unwatched = dict(WATCHERS) if options.trace else {}
+        self.awaits_sessions = options.models
         self.hooks = contextlib.ExitStack()
         self.watcher = ImportWatcher({**HOOKS, **self.unchecked}, self._imported)
 
@@ -51,6 +52,9 @@ class _Installation:
         name = module.__name__
         if name in HOOKS:
             self._hook(module)
+        if name == "onnxruntime" and self.awaits_sessions:
+            self.awaits_sessions = False
+            self._take_sessions()
         if check := self.unchecked.pop(name, None):
             try:
                 self.hooks.enter_context(check(module))
@@ -61,6 +65,14 @@ class _Installation:
                 self.hooks.enter_context(watch(module))
             except Exception as error:
                 warn(f"the trace lacks {subject}: {error}")
+
+    def _take_sessions(self) -> None:
+        try:
+            from aliquot._sessions import hook
+
+            self.hooks.enter_context(hook.every_session())
+        except Exception as error:
+            warn(f"onnxruntime keeps its models: {error}")
 
     def _hook(self, host: ModuleType) -> None:
         name = host.__name__
@@ -90,14 +102,16 @@ def install(
     memory_limit: int | str | None = None,
     trace: str | os.PathLike[str] | None = None,
     check: bool = False,
+    models: bool = False,
 ) -> None:
     """Hooks NumPy, PyTorch and ONNX Runtime, now or when they are imported, on all threads.
 
     Past `memory_limit`, in bytes or such as "2G", hosts raise their own out-of-memory errors.
     `trace` names a file for ``aliquot trace``. With `check`, fresh memory is NaN and aliasing bugs
-    are reported. A host that cannot be hooked keeps its own allocator, and a line on standard error
-    says why. Python processes that start meanwhile do the same, each with a limit and a trace of
-    its own. Raises RuntimeError if aliquot is installed already.
+    are reported. With `models`, each of ONNX Runtime's sessions on the CPU runs on aliquot where it
+    can, which changes rounding. A host that cannot be hooked keeps its own allocator, and a line on
+    standard error says why. Python processes that start meanwhile do the same, each with a limit
+    and a trace of its own. Raises RuntimeError if aliquot is installed already.
     """
     if _current is not None and not _current.inherited:
         raise RuntimeError("aliquot is already installed")
@@ -107,6 +121,7 @@ def install(
         None if memory_limit is None else operator.index(parse_size(memory_limit)),
         None if trace is None else os.fsdecode(trace),
         bool(check),
+        bool(models),
     )
     uninstall()
     _core.set_job_worker(False)
@@ -218,9 +233,10 @@ def installed(
     memory_limit: int | str | None = None,
     trace: str | os.PathLike[str] | None = None,
     check: bool = False,
+    models: bool = False,
 ) -> Iterator[None]:
     """`install` for the length of a ``with`` block."""
-    install(memory_limit=memory_limit, trace=trace, check=check)
+    install(memory_limit=memory_limit, trace=trace, check=check, models=models)
     try:
         yield
     finally:

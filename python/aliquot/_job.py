@@ -2,6 +2,7 @@
 
 A forked worker inherits the installation. Any other finds `_startup` on PYTHONPATH, and the options
 in ALIQUOT_JOB. All of them add to a tally in shared memory, which the first process reads.
+After the tally, its file has a line for each model and where it ran.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ class Options(NamedTuple):
     memory_limit: int | None
     trace: str | None
     check: bool
+    models: bool
 
 
 class Tally(NamedTuple):
@@ -44,19 +46,55 @@ def tally() -> Tally:
     return Tally(*(_core.read_tally() or ()))
 
 
+class _Notes(NamedTuple):
+    address: str
+    name: str
+    start: int
+
+
+_notes: _Notes | None = None
+_noted: set[tuple[str, str | None]] = set()
+
+
+def _join_tally(file: int, address: str, name: str) -> None:
+    global _notes
+    _notes = _Notes(address, name, _core.join_job(file))
+    _noted.clear()
+
+
+def note_model(model: str, fallback: str | None) -> None:
+    """Says that the model runs on aliquot, or else why it does not."""
+    if _notes and (model, fallback) not in _noted and _is_tally(_notes.address, _notes.name):
+        _noted.add((model, fallback))
+        with contextlib.suppress(OSError), open(_notes.address, "a") as file:
+            file.write(json.dumps([model, fallback]) + "\n")
+
+
+def models() -> dict[str, list[str | None]]:
+    """What the job's processes have noted of each model, without repeats."""
+    found: dict[str, dict[str | None, None]] = {}
+    if _notes and _is_tally(_notes.address, _notes.name):
+        with open(_notes.address, "rb") as file:
+            file.seek(_notes.start)
+            for model, fallback in map(json.loads, file):
+                found.setdefault(model, {})[fallback] = None
+    return {model: list(outcomes) for model, outcomes in found.items()}
+
+
 @contextlib.contextmanager
 def lead(options: Options) -> Iterator[None]:
     """Makes workers of the processes that start meanwhile. Raises OSError if it cannot."""
     name = f"aliquot-{os.urandom(8).hex()}"
     file = _core.make_tally_file(name)
-    _core.join_job(file)
+    address = f"/proc/{os.getpid()}/fd/{file}"
+    _join_tally(file, address, name)
     rank = _rank()
     if rank is not None or "{rank}" in (options.trace or ""):
         _core.take_rank(rank or 0)
     if options.trace is not None:  # Workers may start in another folder.
         options = options._replace(trace=os.path.abspath(options.trace))
     outer_job = os.environ.get(_VARIABLE)
-    os.environ[_VARIABLE] = json.dumps([options, f"/proc/{os.getpid()}/fd/{file}", name])
+    os.environ[_VARIABLE] = json.dumps([options, address, name])
     _set_startup(True)
     try:
         yield
@@ -83,7 +121,7 @@ def join() -> Options:
     options, address, name = json.loads(os.environ[_VARIABLE])
     if _is_tally(address, name):
         with contextlib.suppress(OSError), open(address, "r+b") as file:
-            _core.join_job(file.fileno())
+            _join_tally(file.fileno(), address, name)
             _core.set_job_worker(True)
     return Options(*options)
 

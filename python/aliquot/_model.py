@@ -30,6 +30,14 @@ class Input(NamedTuple):
     required: bool
 
 
+class Output(NamedTuple):
+    """What the file declares, as for an `Input`. The type is None if it does not say."""
+
+    name: str
+    dtype: str | None
+    shape: tuple[int | str | None, ...] | None
+
+
 class StepStats(SimpleNamespace):
     """What one step did, and what its model held, as ``aliquot run --json`` reports it."""
 
@@ -63,6 +71,11 @@ def _optional_size(size: int | str | None) -> int | None:
     return None if size is None else parse_size(size)
 
 
+def _names_a_file(given: bytes) -> bool:
+    """Paths may be bytes too. A model begins with a control character, the tag of its version."""
+    return given[:1] >= b" " and b"\0" not in given and os.path.exists(given)
+
+
 def _buffers(out: Mapping[str, NDArray[Any]], names: Sequence[str]) -> list[NDArray[Any] | None]:
     import numpy
 
@@ -77,7 +90,7 @@ def _buffers(out: Mapping[str, NDArray[Any]], names: Sequence[str]) -> list[NDAr
 class Model:
     """An ONNX model or a TensorFlow GraphDef (.pb, .pbtxt), which many threads may run at once.
 
-    `fetch` names other outputs than the graph's, and `feed` the tensors of a GraphDef that are to
+    `path` may also be the bytes of an ONNX file, which are not kept. `fetch` names other outputs than the graph's, and `feed` the tensors of a GraphDef that are to
     be inputs. The rest are the options of ``aliquot run``. Raises OSError if the file cannot be
     opened, ValueError if it is malformed, and NotImplementedError if it needs what aliquot lacks.
     A model that is made while aliquot is installed takes its memory from that installation, and
@@ -85,11 +98,13 @@ class Model:
     """
 
     inputs: tuple[Input, ...]
+    outputs: tuple[Output, ...]
     output_names: tuple[str, ...]
+    metadata: dict[str, str]
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: str | os.PathLike[str] | bytes | bytearray | memoryview,
         *,
         fetch: Sequence[str] = (),
         feed: Sequence[str] = (),
@@ -110,10 +125,18 @@ class Model:
             raise ValueError(f"prefer is 'speed' or 'memory', not {prefer!r}")
         if seed is not None and not 0 <= (seed := operator.index(seed)) < 2**64:
             raise ValueError(f"the seed {seed} is not from 0 to 2**64 - 1")
-        os.stat(path)
+        if isinstance(path, bytes) and _names_a_file(path):
+            path = os.fsdecode(path)
+        if isinstance(path, str | os.PathLike):
+            os.stat(path)
+            source, is_path = os.fsencode(path), True
+        else:
+            source, is_path = path if isinstance(path, bytes) else bytes(memoryview(path)), False
         self._runtime = _runtime  # An import takes a good part of a small step.
-        self._model = _runtime.load(
-            path=os.fsencode(path),
+        self._host = _core.model_host()
+        loaded = _runtime.load(
+            model=source,
+            is_path=is_path,
             feeds=_names(feed),
             fetches=_names(fetch),
             threads=threads,
@@ -123,18 +146,24 @@ class Model:
             cache_dir=os.fsencode(cache_dir or ""),
             weight_window=_optional_size(weight_window),
             seed=seed,
-            allocator=_core.allocator(),
+            host=self._host,
             alias=alias,
             forward=forward,
             plan=plan,
         )
+        self._model, self._external_files = loaded["model"], loaded["external_files"]
         about = _runtime.describe(model=self._model)
         for trouble in about["warnings"]:
             warnings.warn(trouble, RuntimeWarning, stacklevel=2)
         self._defaulted = {each["name"] for each in about["inputs"] if each.pop("has_default")}
         self.inputs = tuple(Input(**each) for each in about["inputs"])
-        self.output_names = about["output_names"]
-        self._input_types = {each.name: each.dtype for each in self.inputs}
+        self.outputs = tuple(Output(**each) for each in about["outputs"])
+        self.output_names = tuple(each.name for each in self.outputs)
+        self.metadata = about["metadata"]
+        # Some exporters list each weight as an input. Those can be fed, but are not worth listing.
+        unlisted = [Input(**each, required=False) for each in about["folded_defaults"]]
+        self._defaulted.update(each.name for each in unlisted)
+        self._feedable = {each.name: each for each in (*self.inputs, *unlisted)}
 
     def new_state(self, pairs: Mapping[str, str] | None = None) -> State:
         """An empty state, which carries each output in `pairs` to an input of the next step.
@@ -196,6 +225,7 @@ class Model:
             convert=self._as_array,
             out=out,
             report=report,
+            host=self._host,
             stop=stop,
         )
 
@@ -204,9 +234,9 @@ class Model:
         import numpy
 
         array = numpy.asarray(values)
-        if name not in self._input_types or not isinstance(values, _UNTYPED):
+        if name not in self._feedable or not isinstance(values, _UNTYPED):
             return array
-        dtype = self._input_types[name]
+        dtype = self._feedable[name].dtype
         if array.dtype.kind not in ("biufc" if dtype.startswith("complex") else "biuf"):
             return array
         with numpy.errstate(invalid="ignore"):

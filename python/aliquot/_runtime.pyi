@@ -3,9 +3,15 @@ from typing import Any, TypedDict
 
 from numpy.typing import ArrayLike, NDArray
 
+class _Loaded(TypedDict):
+    model: object
+    external_files: tuple[str, ...]
+
 class _Description(TypedDict):
     inputs: tuple[dict[str, Any], ...]
-    output_names: tuple[str, ...]
+    outputs: tuple[dict[str, Any], ...]
+    folded_defaults: tuple[dict[str, Any], ...]
+    metadata: dict[str, str]
     warnings: tuple[str, ...]
 
 class _Step(TypedDict):
@@ -18,7 +24,8 @@ class _StateDescription(TypedDict):
 
 def load(
     *,
-    path: bytes,
+    model: bytes,
+    is_path: bool,
     feeds: Sequence[str],
     fetches: Sequence[str],
     threads: int,
@@ -28,11 +35,13 @@ def load(
     cache_dir: bytes,
     weight_window: int | None,
     seed: int | None,
-    allocator: object | None,
+    host: object | None,
     alias: bool,
     forward: bool,
     plan: bool,
-) -> object: ...
+) -> _Loaded: ...
+def outline(*, model: bytes, is_path: bool) -> bytes: ...
+def has_all_ops(*, model: bytes, is_path: bool) -> bool: ...
 def describe(*, model: object) -> _Description: ...
 def run(
     *,
@@ -42,6 +51,7 @@ def run(
     convert: Callable[[str, Any], ArrayLike],
     out: Sequence[NDArray[Any] | None],
     report: bool,
+    host: object | None,
     stop: object | None,
 ) -> _Step: ...
 def trim(*, model: object) -> int: ...

@@ -11,6 +11,7 @@ endif
 package_dir = python.get_install_dir(pure: false) / 'aliquot'
 python_headers = python_dep.partial_dependency(compile_args: true, includes: true)
 
+subdir('_sessions')
 subdir('_startup')
 subdir('_torch')
 foreach name : [
@@ -32,6 +33,7 @@ foreach name : [
   '_state.py',
   '_torch_shim.py',
   '_tracing.py',
+  'onnxruntime.py',
   'py.typed',
   'pytest_plugin.py',
 ]

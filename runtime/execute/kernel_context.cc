@@ -29,10 +29,6 @@ int KernelContext::num_inputs() const { return static_cast<int>(instruction_.inp
 
 int KernelContext::threads() const { return step_.options_.threads; }
 
-void KernelContext::ReadInParts(absl::FunctionRef<void(int64_t, int64_t)> read) {
-  read(0, input(instruction_.op->parted_inputs[0]).shape()[0]);
-}
-
 const Tensor& KernelContext::input(int index) const {
   if (static_cast<size_t>(index) < instruction_.inputs.size()) [[likely]] {
     return step_.Read(instruction_.inputs[index]);

@@ -154,7 +154,18 @@ inline void Step::Retire(const Instruction& instruction) {
   }
 }
 
+void Step::FetchWeights(const Instruction& instruction) const {
+  if (!instruction.node->bodies.empty()) return;
+  for (int i = 0; i < std::ssize(instruction.inputs); ++i) {
+    const Tensor& input = Read(instruction.inputs[i]);
+    const bool is_viewed = std::ranges::count(instruction.outputs, i, &Result::view_of) > 0;
+    if (!input || is_viewed || std::ranges::count(instruction.op->parted_inputs, i) > 0) continue;
+    context_.window->Fetch({input.raw(), input.bytes()});
+  }
+}
+
 absl::Status Step::Execute(const Instruction& instruction) {
+  if (context_.window != nullptr) FetchWeights(instruction);
   absl::Status status = Catching([&]() -> absl::Status {
     for (const Result& result : instruction.outputs) {
       if (result.constant) {

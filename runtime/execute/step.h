@@ -8,6 +8,7 @@
 
 #include "kernels/threads.h"
 #include "runtime/execute/step_memory.h"
+#include "runtime/weights/weight_window.h"
 
 namespace aliquot::internal {
 
@@ -25,6 +26,10 @@ class Step {
   static const Context& ContextOf(const KernelContext& kernel) { return kernel.step_.context_; }
   // For a body that is planned while its node runs, with its outputs.
   static Room RoomFor(const KernelContext& kernel);
+  // For a kernel with OpDef::parted_inputs. Null if there is no window.
+  static WeightWindow* WindowOf(const KernelContext& kernel) {
+    return kernel.step_.context_.window;
+  }
 
   // Runs `body` within a kernel, and counts what it does towards that kernel's step. Its arena is
   // the start of the kernel's scratch if `in_scratch`, and from the heap otherwise.
@@ -63,6 +68,7 @@ class Step {
   absl::Status Feed(std::span<const Tensor* const> feeds);
   absl::Status RunInstructions();
   void Retire(const Instruction& instruction);
+  void FetchWeights(const Instruction& instruction) const;
   absl::Status Execute(const Instruction& instruction);
   absl::Status ExecuteDeferred(const Instruction& instruction);
   void ChooseDeferredSharing(Instruction& instruction, std::span<const TensorType> types) const;

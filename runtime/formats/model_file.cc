@@ -4,6 +4,7 @@
 
 #include "aliquot/runtime/onnx/import.h"
 #include "aliquot/runtime/tensorflow/import.h"
+#include "runtime/formats/onnx/survey.h"
 #include "runtime/formats/wrong_file.h"
 #include "runtime/graph/prepare.h"
 
@@ -56,7 +57,11 @@ absl::StatusOr<uint64_t> IdentifyModel(ModelSource& source, const ImportOptions&
   const bool is_graph_def = IsGraphDef(source.path());
   ALIQUOT_ASSIGN_OR_RETURN(uint64_t hash, is_graph_def ? source.Seal() : SealOnnxModel(source));
   for (const std::string& fetch : options.fetches) hash = HashText("fetch " + fetch, hash);
-  if (!is_graph_def) return hash;
+  if (!is_graph_def) {
+    ALIQUOT_ASSIGN_OR_RETURN(const auto fed, DefaultsAmong(source, options.feeds));
+    for (const std::string& feed : fed) hash = HashText("feed " + feed, hash);
+    return HashText(Text(options.narrows), hash);
+  }
   hash = HashText(Text(IsTextGraphDef(source.path()), options.invents_other_feeds), hash);
   for (const std::string& feed : options.feeds) {
     hash = HashText("feed " + feed, hash);
@@ -70,7 +75,7 @@ absl::StatusOr<uint64_t> IdentifyModel(ModelSource& source, const ImportOptions&
 }  // namespace internal
 
 absl::StatusOr<Graph> ImportOnnx(const std::string& path) {
-  return internal::ImportAs(internal::FileKind::kOnnxModel, path, {});
+  return internal::ImportAs(internal::FileKind::kOnnxModel, path, {.narrows = false});
 }
 
 absl::StatusOr<Graph> ImportGraphDef(const std::string& path, const GraphDefOptions& options) {

@@ -12,6 +12,12 @@
 
 namespace aliquot::internal {
 
+struct ImportNotes {
+  std::vector<DeclaredOutput>
+      folded_defaults;  // Inputs of the file that the graph has as constants.
+  size_t narrowed_bytes = 0;
+};
+
 struct ImportOptions {
   // Tensors that the caller gives: any of a GraphDef's, or inputs of an ONNX model.
   std::vector<std::string> feeds;
@@ -25,6 +31,9 @@ struct ImportOptions {
   std::vector<std::string>* external_files = nullptr;
   // Gives the large tensors of an ONNX model.
   Allocator* allocator = &DefaultAllocator();
+  // Whether float32 weights of products and tables are read in 16 bits, where that loses nothing.
+  bool narrows = true;
+  ImportNotes* notes = nullptr;  // If not null, it is filled in.
 };
 
 // Whether the name ends in .pb or .pbtxt, in either case. Any other is that of an ONNX model.
@@ -43,5 +52,10 @@ absl::StatusOr<uint64_t> IdentifyModel(ModelSource& source, const ImportOptions&
 absl::StatusOr<Graph> ReadOnnxGraph(ModelSource& source, const ImportOptions& options);
 absl::StatusOr<Graph> ReadTensorFlowGraph(ModelSource& source, const ImportOptions& options);
 absl::StatusOr<uint64_t> SealOnnxModel(ModelSource& source);
+
+// These two read no weights. The first gives the model without them, which is enough to infer its
+// shapes. The second fails if it has an op that the runtime lacks.
+absl::StatusOr<std::string> OutlineOnnxModel(ModelSource& source);
+absl::Status CheckOnnxOps(ModelSource& source);
 
 }  // namespace aliquot::internal

@@ -98,9 +98,11 @@ std::vector<std::string> ModelSource::ExternalPaths() const {
 }
 
 absl::StatusOr<uint64_t> ModelSource::Seal() {
-  ALIQUOT_ASSIGN_OR_RETURN(const InputFile::Digest digest, file_.TakeDigest());
-  file_.Expect(digest);
-  return HashOf(digest);
+  if (digest_ == nullptr) {
+    ALIQUOT_ASSIGN_OR_RETURN(digest_, file_.TakeDigest());
+    file_.Expect(digest_);
+  }
+  return HashOf(digest_);
 }
 
 absl::StatusOr<uint64_t> ModelSource::SealExternal(const std::set<std::string>& locations,
@@ -111,6 +113,7 @@ absl::StatusOr<uint64_t> ModelSource::SealExternal(const std::set<std::string>& 
     if (digest == nullptr) {
       ALIQUOT_ASSIGN_OR_RETURN(digest, file->TakeDigest());
     }
+    data_[open_path_].bytes_read = 0;
     seed = HashOf(digest, seed);
   }
   is_sealed_ = true;

@@ -45,6 +45,7 @@ class ModelSource {
   std::string path_;
   InputFile file_;
   std::stop_token stop_;
+  InputFile::Digest digest_;  // Null until it is sealed.
   bool is_sealed_ = false;
   std::map<std::string, std::string> real_paths_;  // By location.
   std::map<std::string, Data> data_;               // By real path.

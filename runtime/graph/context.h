@@ -12,6 +12,7 @@ namespace aliquot::internal {
 class CarriedState;
 class Draws;
 class Planner;
+class WeightWindow;
 
 using PassNames = std::set<std::string>;
 
@@ -35,6 +36,7 @@ struct Context {
   bool plans_least = false;                 // Plans are the smallest, whatever went before.
   CarriedState* state = nullptr;            // Null unless the step has one.
   Draws* draws = nullptr;
+  WeightWindow* window = nullptr;  // Null if all the weights may be resident.
 };
 
 }  // namespace aliquot::internal

@@ -1,6 +1,5 @@
 runtime_sources += files(
   'attributes.cc',
-  'code_cache.cc',
   'graph.cc',
   'graph_index.cc',
   'inline_branch.cc',

@@ -52,6 +52,16 @@ bool IsMissingOp(std::string_view op) {
   return !ops.names.contains(op);
 }
 
+std::string OnnxTypeName(int64_t number) {
+  constexpr int kFirst = 17;
+  constexpr const char* kNames[] = {
+      "float8e4m3fn", "float8e4m3fnuz", "float8e5m2", "float8e5m2fnuz", "uint4",
+      "int4",         "float4e2m1",     "float8e8m0", "uint2",          "int2"};
+  if (number == 8) return "string";
+  return number >= kFirst && number - kFirst < std::ssize(kNames) ? kNames[number - kFirst]
+                                                                  : Text(number);
+}
+
 absl::Status RefuseOps(const std::set<std::string>& ops) {
   if (ops.empty()) return absl::OkStatus();
   std::set<std::string_view> reasons;

@@ -16,4 +16,7 @@ bool IsMissingOp(std::string_view op);
 // Names the ops, and any kind among them that is left out on purpose. OK if there are none.
 absl::Status RefuseOps(const std::set<std::string>& ops);
 
+// ONNX's name for an element type that tensors cannot have, or else the number.
+std::string OnnxTypeName(int64_t number);
+
 }  // namespace aliquot::internal

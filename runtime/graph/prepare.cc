@@ -171,7 +171,8 @@ Reason WhyTypesCannotForward(const TensorType& input, const TensorType& output) 
 }
 
 absl::Status AtNode(const absl::Status& status, const Node& node) {
-  return Annotate(status, "node '", node.name, "' (", node.op, ")");
+  return Annotate(status, "node '", node.name, "' (", node.origin.empty() ? node.op : node.origin,
+                  ")");
 }
 
 }  // namespace internal

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <set>
 
+#include "allocator/system/pages.h"
+#include "kernels/target.h"
 #include "kernels/threads.h"
 #include "runtime/compile/phases.h"
 #include "runtime/formats/spill.h"
@@ -24,6 +26,7 @@ absl::Status CheckModelOptions(const ModelOptions& options) {
   if (options.threads < 1 || options.threads > kMaxThreads) {
     return Invalid("the number of threads is ", options.threads, ", not from 1 to ", kMaxThreads);
   }
+  if (!ops::TargetVariableError().empty()) return Invalid(ops::TargetVariableError());
   if (options.allocator == nullptr) return Invalid("the allocator is null");
   for (const Allocator* allocator : {options.allocator, options.weight_allocator}) {
     if (allocator != nullptr && allocator->device_access() != nullptr) {
@@ -123,6 +126,15 @@ absl::Status CheckInputNames(const ModelState& model) {
   return absl::OkStatus();
 }
 
+absl::Status CheckWindow(const ModelState& model) {
+  if (model.window == nullptr) return absl::OkStatus();
+  const size_t least = std::min(WeightWindow::LeastBytes(model.graph),
+                                RoundUp(model.mapped_bytes + kHugePageBytes, kHugePageBytes));
+  if (model.options.weight_window >= least) return absl::OkStatus();
+  return Invalid("the window of weights needs at least ", least,
+                 " bytes, to hold what one node reads");
+}
+
 // Says now whatever can be known without feeds: if the model is past its total limit and, with
 // fixed shapes, all that is wrong with the graph.
 absl::Status PlanAhead(ModelState& model) {
@@ -157,7 +169,9 @@ absl::StatusOr<Model> Assemble(PackedGraph packed, ModelOptions options,
   auto model = std::make_unique<ModelState>(std::move(packed), std::move(options));
   model->warnings = std::move(warnings);
   ALIQUOT_RETURN_IF_ERROR(CheckInputNames(*model));
+  ALIQUOT_RETURN_IF_ERROR(CheckWindow(*model));
   ALIQUOT_RETURN_IF_ERROR(PlanAhead(*model));
+  if (model->window != nullptr) model->window->Clear();
   // What was parsed and folded has left holes, which no size would count.
   if (model->weight_bytes + model->mapped_bytes >= size_t{1} << 20) {
     DefaultAllocator().Trim();
@@ -169,11 +183,16 @@ absl::StatusOr<Model> Assemble(PackedGraph packed, ModelOptions options,
 absl::StatusOr<Model> LoadSource(ModelSource& source, ImportOptions import, ModelOptions options) {
   const std::string name = source.path().empty() ? "the model" : source.path();
   const auto pack = [&](Allocator& allocator) -> absl::StatusOr<PackedGraph> {
+    ImportNotes notes;
     import.allocator = &allocator;
+    import.notes = &notes;
     ALIQUOT_ASSIGN_OR_RETURN(Graph graph, ImportModel(source, import));
     absl::StatusOr<PackedGraph> packed =
         Catching([&] { return PackGraph(std::move(graph), options, allocator); });
-    return packed.ok() ? std::move(packed) : Annotate(packed.status(), name);
+    if (!packed.ok()) return Annotate(packed.status(), name);
+    packed->folded_defaults = std::move(notes.folded_defaults);
+    packed->narrowed_bytes = notes.narrowed_bytes;
+    return packed;
   };
   return Catching([&]() -> absl::StatusOr<Model> {
     const auto identify = [&] { return IdentifyModel(source, import); };
@@ -186,13 +205,36 @@ absl::StatusOr<Model> LoadSource(ModelSource& source, ImportOptions import, Mode
   });
 }
 
+// The file stays open, and can give no other bytes than it has now.
+absl::Status LetDefaultsBeFed(ModelState& model, ModelSource given, ImportOptions import) {
+  const auto source = std::make_shared<ModelSource>(std::move(given));
+  ALIQUOT_RETURN_IF_ERROR(SealOnnxModel(*source).status());
+  import.external_files = nullptr;
+  ModelOptions options = model.options;
+  if (options.total_memory_limit) *options.total_memory_limit -= model.weight_bytes;
+  const auto load = [source, import, options](const std::set<std::string>& fed,
+                                              std::stop_token stop) {
+    ImportOptions with_feeds = import;
+    with_feeds.feeds.insert(with_feeds.feeds.end(), fed.begin(), fed.end());
+    ModelOptions stoppable = options;
+    stoppable.stop = std::move(stop);
+    return LoadSource(*source, std::move(with_feeds), std::move(stoppable));
+  };
+  model.fed_defaults = std::make_unique<FedDefaults>(model.folded_defaults, load);
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<Model> LoadModel(const std::string& path, const ImportOptions& import,
                                 ModelOptions options) {
   ALIQUOT_RETURN_IF_ERROR(CheckModelOptions(options));
   ALIQUOT_ASSIGN_OR_RETURN(ModelSource source, OpenModel(path, options.stop));
-  return LoadSource(source, import, std::move(options));
+  ALIQUOT_ASSIGN_OR_RETURN(Model model, LoadSource(source, import, std::move(options)));
+  if (ModelState& inside = ModelState::Of(model); !inside.folded_defaults.empty()) {
+    ALIQUOT_RETURN_IF_ERROR(Annotate(LetDefaultsBeFed(inside, std::move(source), import), path));
+  }
+  return model;
 }
 
 absl::StatusOr<Model> LoadModel(std::span<const std::byte> onnx, const ImportOptions& import,

@@ -67,7 +67,11 @@ ModelState::ModelState(PackedGraph packed, ModelOptions given)
       metadata(std::move(packed.metadata)),
       mapped_bytes(packed.mapped_bytes),
       weight_bytes(mapped_bytes == 0 ? ConstantBytes(graph) : 0),
-      narrowed_bytes(packed.narrowed_bytes) {
+      narrowed_bytes(packed.narrowed_bytes),
+      folded_defaults(std::move(packed.folded_defaults)) {
+  if (packed.mapping.size() > options.weight_window.value_or(SIZE_MAX)) {
+    window = std::make_unique<WeightWindow>(packed.mapping, *options.weight_window);
+  }
   const GraphIndex index(graph);
   for (const GraphInput& input : graph.inputs) {
     const bool read = !index.readers(input.value).empty() || index.is_output(input.value);
@@ -147,6 +151,11 @@ absl::StatusOr<std::vector<const Tensor*>> ModelState::MatchFeeds(
   }
   if (known < feeds.size()) {
     for (const auto& [name, feed] : feeds) {
+      if (std::ranges::count(folded_defaults, name, &DeclaredOutput::name) > 0) {
+        return Invalid(
+            "the default of the input '", name, "' was packed as a weight. To feed it with a ",
+            "state, or to a model made from bytes, name it as a feed when you load the model");
+      }
       if (std::ranges::count(inputs, name, &Model::Input::name) == 0) {
         return Invalid("the model has no input '", name, "'");
       }
@@ -191,7 +200,9 @@ const std::vector<Model::Input>& Model::inputs() const { return state_->inputs; 
 const std::vector<std::string>& Model::output_names() const { return state_->output_names; }
 
 absl::StatusOr<StepResult> Model::Run(const Feeds& feeds, const RunOptions& options) const {
-  return state_->Run(feeds, options);
+  if (state_->fed_defaults == nullptr) return state_->Run(feeds, options);
+  ALIQUOT_ASSIGN_OR_RETURN(const auto other, state_->fed_defaults->ModelFor(feeds, options.stop));
+  return (other != nullptr ? other->state_ : state_)->Run(feeds, options);
 }
 
 size_t Model::Trim() const {

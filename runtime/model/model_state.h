@@ -6,11 +6,13 @@
 #include <span>
 
 #include "aliquot/runtime/model.h"
+#include "runtime/model/fed_defaults.h"
 #include "runtime/model/ledger.h"
 #include "runtime/model/output_pool.h"
 #include "runtime/model/run_step.h"
 #include "runtime/state/carrying_model.h"
 #include "runtime/weights/graph_image.h"
+#include "runtime/weights/weight_window.h"
 
 namespace aliquot::internal {
 
@@ -22,7 +24,11 @@ struct ModelState {
   ModelState(PackedGraph packed, ModelOptions given);
 
   Context ContextFor(std::stop_token stop = {}) {
-    return {.options = &options, .planner = &plans, .stop = std::move(stop), .draws = &draws};
+    return {.options = &options,
+            .planner = &plans,
+            .stop = std::move(stop),
+            .draws = &draws,
+            .window = window.get()};
   }
 
   // One tensor for each input, checked; null where none is needed. An input for which `held` is
@@ -49,6 +55,10 @@ struct ModelState {
   const size_t mapped_bytes;
   const size_t weight_bytes;
   const size_t narrowed_bytes;
+  std::unique_ptr<WeightWindow> window;
+  // Inputs of the file whose defaults the graph has as constants, and what lets them be fed.
+  const std::vector<DeclaredOutput> folded_defaults;
+  std::unique_ptr<FedDefaults> fed_defaults;
   ScopedAllocatorMgr scopes;
   std::atomic<int64_t> next_step = 0;
   Draws draws{options.seed};
@@ -56,7 +66,8 @@ struct ModelState {
   OutputPool fed_back;
   PlanCache plans{options};
   ArenaPool arenas{options};
-  Ledger ledger{options, weight_bytes + options.weight_window.value_or(0), plans, arenas};
+  Ledger ledger{options, weight_bytes + std::min(mapped_bytes, options.weight_window.value_or(0)),
+                plans, arenas};
   Stages stages{graph, plans};
 
  private:

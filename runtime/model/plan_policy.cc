@@ -19,7 +19,7 @@ size_t UncutBytes(const PlanQuestion& question) {
   const bool keeps_changing = misses >= kShapesPlannedInFull;
   const bool for_speed = question.prefer == Prefer::kSpeed;
   size_t bytes = misses > 0 ? question.arena_in_hand : 0;
-  if (question.is_body || keeps_changing || (for_speed && misses > 0)) {
+  if (keeps_changing || (for_speed && (question.is_body || misses > 0))) {
     bytes = std::max(bytes, kTinyArenaBytes);
   }
   if (!keeps_changing) return bytes;

@@ -223,6 +223,13 @@ absl::StatusOr<std::vector<StatePart>> StateContents::Start(const Feeds& feeds, 
       return shape.has_value();
     };
     if (std::erase_if(unset, start) == 0) {
+      // A missing feed is the likelier cause.
+      std::vector<bool> held(started.size());
+      for (size_t i = 0; i < held.size(); ++i) {
+        held[i] = started[i].is_set() || std::ranges::count(shared.carries, i, &Carry::input) > 0 ||
+                  (std::cmp_equal(i, shared.switch_input) && !feeds.contains(model.inputs[i].name));
+      }
+      ALIQUOT_RETURN_IF_ERROR(model.MatchFeeds(feeds, held).status());
       const Model::Input& input = model.inputs[unset[0]->input];
       return Invalid("nothing tells how the input '", input.name, "', which is ",
                      DeclaredType(input), ", starts: set it in the state");

@@ -38,7 +38,8 @@ void VisitMembers(T& object, Archive& archive) {
     auto& [values, nodes, inputs, outputs, declared_outputs, metadata] = object;
     each(values, nodes, inputs, outputs, declared_outputs, metadata);
   } else {
-    auto& [graph, outputs, metadata, folded_defaults, narrowed_bytes, mapped_bytes] = object;
+    auto& [graph, outputs, metadata, folded_defaults, narrowed_bytes, mapped_bytes, mapping] =
+        object;
     each(graph, outputs, metadata, folded_defaults, narrowed_bytes);
   }
 }

@@ -19,9 +19,11 @@ struct PackedGraph {
   // Not in the graph, of which every plan has a copy. The names are as they were before the passes.
   std::vector<DeclaredOutput> outputs;
   Metadata metadata;
-  std::vector<std::string> folded_defaults;  // Inputs of the file that the graph has as constants.
+  std::vector<DeclaredOutput>
+      folded_defaults;  // Inputs of the file that the graph has as constants.
   size_t narrowed_bytes = 0;
-  size_t mapped_bytes = 0;  // Not 0 if its tensors lie in the cache.
+  size_t mapped_bytes = 0;             // Not 0 if its tensors lie in the cache.
+  std::span<const std::byte> mapping;  // The whole of that file.
 };
 
 struct GraphImage {

@@ -2,4 +2,5 @@ runtime_sources += files(
   'constants.cc',
   'graph_image.cc',
   'weight_cache.cc',
+  'weight_window.cc',
 )

@@ -96,6 +96,7 @@ std::optional<PackedGraph> MapCacheFile(const std::string& path, uint64_t key, b
   std::optional<PackedGraph> packed =
       DecodeGraph(index, {start + header.data_offset, header.data_bytes}, mapping);
   if (!packed) return {};
+  packed->mapping = {start, size};
 
   // A fault reads ahead, and maps the neighbours that are in the page cache: neither suits a table.
   for (const std::span<const std::byte> table : LookupTables(packed->graph)) {

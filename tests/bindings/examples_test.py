@@ -1,4 +1,4 @@
-"""The examples that need CUDA, or ONNX Runtime's C library as conda-forge installs it."""
+"""The examples that need a model, CUDA, or ONNX Runtime's C library as conda-forge installs it."""
 
 import os
 import shutil
@@ -12,27 +12,91 @@ ROOT = Path(__file__).parents[2]
 PREFIX = Path(os.environ.get("ONNXRUNTIME_PREFIX", sys.prefix))
 
 
-def test_onnxruntime_keeps_its_weights_in_the_arena(build, tmp_path):
-    parser = pytest.importorskip("onnx.parser")
+@pytest.fixture
+def headers():
     header = next((PREFIX / "include" / "onnxruntime").rglob("onnxruntime_c_api.h"), None)
     if header is None:
         pytest.skip("needs ONNX Runtime's C header")
-    model = parser.parse_model("""
-        <ir_version: 8, opset_import: ["": 17]>
-        g (float[1, 1000] x) => (float[1, 1000] y) <int64[2] shape = {1000, 1000}> {
-            weights = ConstantOfShape(shape)
-            y = MatMul(x, weights)
-        }""")
-    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
-    libraries = [PREFIX / "lib", build / "bindings"]
-    subprocess.check_call(
-        ["cc", ROOT / "docs/examples/bindings/onnxruntime.c", "-o", tmp_path / "example"]
-        + [f"-I{ROOT / 'bindings/include'}", f"-I{header.parent}", "-Wl,--allow-shlib-undefined"]
-        + [flag for folder in libraries for flag in (f"-L{folder}", f"-Wl,-rpath,{folder}")]
-        + ["-lonnxruntime", "-laliquot-c"]
+    return header.parent
+
+
+@pytest.fixture
+def compiled(build, tmp_path):
+    def compile_source(source, *flags, compiler="cc"):
+        result = tmp_path / Path(source).name.replace(".", "_")
+        libraries = [build / "bindings", PREFIX / "lib"]
+        subprocess.check_call(
+            [
+                compiler,
+                ROOT / source,
+                "-o",
+                result,
+                f"-I{ROOT / 'bindings/include'}",
+                "-Wall",
+                "-Werror",
+            ]
+            + [flag for folder in libraries for flag in (f"-L{folder}", f"-Wl,-rpath,{folder}")]
+            + ["-Wl,--allow-shlib-undefined", *flags]
+        )
+        return result
+
+    return compile_source
+
+
+def save(folder, text):
+    parser = pytest.importorskip("onnx.parser")
+    model = parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> g {text}')
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+    return folder / "model.onnx"
+
+
+WIDE_LAYER = """(float[1, 1000] x) => (float[1, 1000] y) <int64[2] shape = {1000, 1000}> {
+    weights = ConstantOfShape(shape)
+    y = MatMul(x, weights)
+}"""
+
+
+def test_onnxruntime_keeps_its_weights_in_the_arena(compiled, headers, tmp_path):
+    example = compiled(
+        "docs/examples/bindings/onnxruntime.c", f"-I{headers}", "-lonnxruntime", "-laliquot-c"
     )
-    output = subprocess.check_output([tmp_path / "example", tmp_path / "model.onnx"], text=True)
+    output = subprocess.check_output([example, save(tmp_path, WIDE_LAYER)], text=True)
     assert int(output.split()[0]) >= 4_000_000
+
+
+def test_c_runs_a_model(compiled, tmp_path):
+    example = compiled("docs/examples/bindings/model.c", "-laliquot-model-c", "-laliquot-c")
+    assert "y: 4000 bytes" in subprocess.check_output(
+        [example, save(tmp_path, WIDE_LAYER)], text=True
+    )
+
+
+def test_the_provider_takes_a_graph_whole_or_leaves_it(compiled, headers, tmp_path):
+    flags = [
+        "-std=c++20",
+        "-shared",
+        "-fPIC",
+        f"-I{ROOT}",
+        f"-isystem{headers}",
+        '-DALIQUOT_VERSION="0.0.0"',
+    ]
+    provider = compiled(
+        "bindings/provider.cc", *flags, "-laliquot-model-c", "-laliquot-c", compiler="c++"
+    )
+    example = compiled("docs/examples/bindings/provider.c", f"-I{headers}", "-lonnxruntime")
+
+    def run(nodes, **environment):
+        constants = "<float[4, 2] w = {1, 0, 0, 1, 1, 0, 0, 1}>"
+        model = save(tmp_path, f"(float[1, 4] x) => (float[] y) {constants} {{ {nodes} }}")
+        command = [example, provider, model]
+        return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+
+    product = "h = MatMul(x, w) y = Neg(h)"
+    sequence = "s = SequenceConstruct(x) y = ConcatFromSequence <axis = 0> (s)"
+    assert run(product).stdout.split() == ["-4", "-6"]
+    # Only aliquot minds this variable, so it tells who has the graph.
+    assert "ALIQUOT_MAX_TARGET" in run(product, ALIQUOT_MAX_TARGET="abacus").stderr
+    assert run(sequence, ALIQUOT_MAX_TARGET="abacus").stdout.split() == ["1", "2", "3", "4"]
 
 
 @pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")

@@ -97,7 +97,7 @@ def test_check_names_the_line_of_an_overrun(run):
         array = np.ones(4, np.float32)
         ctypes.memset(array.ctypes.data, 0, {})
     """
-    assert "fault" not in run(source.format(16), "--check").stderr
+    assert "found no faults" in run(source.format(16), "--check").stderr
     report = run(source.format(20), "--check", status=1).stderr
     assert "overrun" in report
     assert "script.py:3" in report

@@ -159,7 +159,6 @@ def test_errors_leave_the_state_whole(tmp_path):
     [
         ({"nothing": KEYS}, "no output 'nothing'"),
         ({"present.0.key": "nothing"}, "no input 'nothing'"),
-        ({"present.1.key": KEYS}, "continues the input 'past_key_values.1.key'"),
         ({"present.0.key": KEYS, "present.1.key": KEYS}, "two outputs"),
         ({"logits": KEYS}, "cannot be carried"),
     ],
@@ -172,7 +171,7 @@ def test_wrong_pairs_are_refused(tmp_path, pairs, message):
 def test_a_limit_stops_the_growth_and_loses_nothing(tmp_path):
     path = decoder(tmp_path, kv_heads=4, width=32)
     run = Generation(path, model=aliquot.Model(path, total_memory_limit="2MiB"))
-    with pytest.raises(MemoryError, match="the state"):
+    with pytest.raises(MemoryError, match="for states"):
         for _ in range(40):
             stats = run.step(30)
     assert 1 << 19 < stats.state_bytes == run.state.nbytes <= (2 << 20) - stats.weight_bytes

@@ -12,6 +12,7 @@ from glob import glob
 
 import aliquot
 import pytest
+from targets import LEAST_TARGET
 
 np = pytest.importorskip("numpy")
 onnx = pytest.importorskip("onnx")
@@ -27,9 +28,11 @@ def save(path, text, weights, **options):
     return path
 
 
-def integers(*shape, seed=0):
-    """Sums of their products are exact in any order."""
-    return np.random.default_rng(seed).integers(-3, 4, shape, np.int8).astype(np.float32)
+def integers(*shape, seed=0, last=2049):
+    """Sums of their products are exact in any order. The last is too long for 16 bits."""
+    values = np.random.default_rng(seed).integers(-3, 4, shape, np.int8).astype(np.float32)
+    values.flat[-1] = last if values.size > 10_000 else 0
+    return values
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +107,7 @@ def test_the_sizes_add_up_to_the_growth_of_the_process(run, decoder):
         for length in lengths:
             stats = model.run({"ids": np.arange(length)}).stats
         sizes = {"grown": status("VmRSS") - before, "peak": status("VmHWM")}
-        print(json.dumps(stats._asdict() | vars(stats) | sizes))
+        print(json.dumps(vars(stats) | sizes))
     """
     output = run(PRELUDE + script, args=[decoder[0]], hooked=False).stdout
     load, fixed, changing = map(json.loads, output.splitlines())
@@ -137,6 +140,10 @@ def test_a_table_that_the_file_repeats_transposed_is_never_held_twice(run, decod
     ("dtype", "nodes"),
     [
         ("float16", "rows = Gather(table, ids) head = Transpose(table) y = MatMul(rows, head)"),
+        (
+            "float16",
+            "all = Cast <to = 1> (table) rows = Gather(all, ids) head = Transpose(all) y = MatMul(rows, head)",
+        ),
         ("float16", "rows = Gather(table, ids) y = Gemm <transB = 1> (rows, table)"),
         (
             "int8",
@@ -147,7 +154,7 @@ def test_a_table_that_the_file_repeats_transposed_is_never_held_twice(run, decod
 )
 def test_a_narrow_table_that_is_tied_is_held_once(tmp_path, dtype, nodes):
     text = f"(int64[2] ids) => (float[2, ?] z) {{ {nodes} z = Cast <to = 1> (y) }}"
-    table = integers(3000, 50)
+    table = integers(3000, 50, last=1)
     weights = {"table": table.astype(dtype), "one": np.array(1, np.float32)}
     outputs = aliquot.Model(save(tmp_path / "tied.onnx", text, weights)).run({"ids": [-1, 7]})
     assert np.array_equal(outputs["z"], table[[-1, 7]] @ table.T)
@@ -182,7 +189,8 @@ def test_a_cache_holds_bodies_and_narrow_weights_and_serves_a_state(tmp_path):
         present = Concat <axis = 0> (past, h)
         y = ReduceSum <keepdims = 0> (present)
     }"""
-    x, codes, other = integers(4, 200), integers(200, 300, seed=1), integers(200, 300, seed=2)
+    x, other = integers(4, 200), integers(200, 300, seed=2)
+    codes = integers(200, 300, seed=1, last=1)
     weights = {"codes": codes.astype(np.int8), "scale": np.array(2, np.float32), "other": other}
     path = save(tmp_path / "branches.onnx", text, weights)
     for _ in ("cold", "warm"):
@@ -311,7 +319,9 @@ def test_the_command_shares_a_cache_with_python_but_not_with_another_cpu(small, 
     assert report["weight_bytes"] == 0 < report["mapped_bytes"] < report["resident_bytes"]
     assert len(report["plan_ms"]) == 2 and file.stat().st_ino == made
     for folder, flags in {"plain": [], "mapped": ["--cache-dir", "cache"]}.items():
-        done = command(path, "--output-dir", folder, *flags, env={"ONEDNN_MAX_CPU_ISA": "SSE41"})
+        done = command(
+            path, "--output-dir", folder, *flags, env={"ALIQUOT_MAX_TARGET": LEAST_TARGET}
+        )
         assert done.returncode == 0, done.stderr
     assert np.load(tmp_path / "plain/output_0.npy") == np.load(tmp_path / "mapped/output_0.npy")
 
@@ -338,7 +348,8 @@ def test_a_model_counts_towards_the_limit_and_the_trace_of_its_process(
     except MemoryError:
         sys.exit(7)
     stats = model.run({"ids": np.arange(100)}).stats
-    assert aliquot.stats().live_bytes >= stats.weight_bytes + stats.arena_bytes
+    assert aliquot.stats().peak_live_bytes >= stats.weight_bytes + stats.arena_bytes
+    assert aliquot.stats().live_bytes < stats.weight_bytes + stats.arena_bytes
     try:
         model.run({"ids": np.arange(6000)})
     except MemoryError:
@@ -358,11 +369,6 @@ def test_resident_bytes_is_right_for_a_user_with_many_groups(small, command):
         for count in (0, 1000)
     )
     assert many == pytest.approx(few, abs=4 * MIB) and many < ballast.nbytes
-
-
-def test_stats_still_unpack_as_five_counts(small):
-    arena_bytes, _, _, _, _ = stats = check(small())
-    assert arena_bytes == stats.arena_bytes and "weight_bytes=" in repr(stats)
 
 
 def least_total(attempt):
@@ -393,3 +399,72 @@ def test_a_total_limit_holds_while_shapes_change(small):
     feeds = {"x": integers(5000, 200)}
     least = least_total(lambda: model.run(feeds))
     aliquot.Model(path, total_memory_limit=least).run(feeds)
+
+
+@pytest.mark.parametrize("width", [np.float16, "bfloat16"])
+def test_exact_weights_are_held_in_16_bits_with_the_same_results(tmp_path, width):
+    def exact(*shape):
+        values = np.random.default_rng(shape[0]).standard_normal(shape, np.float32)
+        if width == "bfloat16":
+            return (values.view(np.uint32) & 0xFFFF0000).view(np.float32)
+        return values.astype(width).astype(np.float32)
+
+    text = """(int64[n] ids) => (float[n, ?] y) {
+        rows = Gather(table, ids)
+        wide = MatMul(rows, up)
+        hidden = Gemm <transB = 1> (wide, down, bias)
+        summed = Add(hidden, rows)
+        head = Transpose(table)
+        y = MatMul(summed, head)
+    }"""
+    weights = {"table": exact(900, 320), "up": exact(320, 700), "down": exact(321, 700)[1:]}
+    path = save(tmp_path / "exact.onnx", text, weights | {"bias": exact(320)})
+    # What is fetched keeps its type.
+    narrow, wide = aliquot.Model(path), aliquot.Model(path, fetch=["y", *weights])
+    stored = sum(each.nbytes for each in weights.values())
+    for length in (1, 5, 40):
+        ours, theirs = (model.run({"ids": np.arange(length)}) for model in (narrow, wide))
+        assert ours["y"].tobytes() == theirs["y"].tobytes()
+        assert (ours.stats.narrowed_bytes, theirs.stats.narrowed_bytes) == (stored / 2, 0)
+        assert ours.stats.weight_bytes < 0.55 * stored
+
+
+def test_a_window_keeps_few_weights_resident_from_the_first_load_on(run, tmp_path):
+    layers = " ".join(f"h{i + 1} = MatMul(h{i}, w{i})" for i in range(8))
+    text = f"(int64[n] ids) => (float[n, ?] h8) {{ h0 = Gather(table, ids) {layers} }}"
+    random = np.random.default_rng(0)
+    names = ["table", *(f"w{i}" for i in range(8))]
+    weights = {name: random.standard_normal((1600, 1600), np.float32) / 40 for name in names}
+    path = save(tmp_path / "deep.onnx", text, weights)
+    script = """
+    before = status("VmHWM")
+    model = aliquot.Model(sys.argv[1], cache_dir="cache", weight_window="8MiB")
+    for _ in range(2):
+        outputs = model.run({"ids": np.arange(0, 1600, 97)})
+    np.save("h8.npy", outputs["h8"])
+    print(status("VmHWM") - before)
+    """
+    wanted = aliquot.Model(path).run({"ids": np.arange(0, 1600, 97)})["h8"]
+    for most in (path.stat().st_size / 2, 18 * MIB):
+        assert int(run(PRELUDE + script, args=[path], hooked=False).stdout) < most
+        assert np.load(tmp_path / "h8.npy").tobytes() == wanted.tobytes()
+    with pytest.raises(ValueError, match="needs a cache folder"):
+        aliquot.Model(path, weight_window="8MiB")
+    with pytest.raises(ValueError, match=r"needs at least \d+ bytes"):
+        aliquot.Model(path, cache_dir=tmp_path / "cache", weight_window="1MiB")
+
+
+def test_a_large_default_is_packed_and_can_still_be_fed(tmp_path):
+    text = "(float[4, 200] x, float[200, 300] w, float[1] gain) => (float[4, 300] y) { h = MatMul(x, w) y = Mul(h, gain) }"
+    x, w, other = integers(4, 200), integers(200, 300, seed=1), integers(200, 300, seed=2)
+    path = save(tmp_path / "defaults.onnx", text, {"w": w, "gain": np.float32([2])})
+    model, from_bytes = aliquot.Model(path), aliquot.Model(path.read_bytes())
+    named = aliquot.Model(path.read_bytes(), feed=["w"])
+    path.unlink()
+    assert [each.name for each in model.inputs] == ["x"]
+    assert np.array_equal(model.run({"x": x, "gain": [3]})["y"], 3 * x @ w)
+    for each in (model, named):
+        assert np.array_equal(each.run({"x": x, "w": other})["y"], 2 * x @ other)
+        assert np.array_equal(each.run({"x": x})["y"], 2 * x @ w)
+    with pytest.raises(ValueError, match="name it as a feed"):
+        from_bytes.run({"x": x, "w": other})

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from networks_test import SHARING_OFF, Net
+from onnx import numpy_helper
 
 
 def banded(net, output):
@@ -30,6 +31,44 @@ def test_a_taller_image_needs_no_more(tmp_path):
     assert short["arena_bytes"] < 32 * 131 * 160 * 4 / 2
     assert tall["arena_bytes"] <= 1.25 * short["arena_bytes"]
     assert len(tall["tensors"]) == len(short["tensors"])
+
+
+@pytest.mark.parametrize("rows", [131, 262])
+def test_bands_of_tiles_give_the_bits_of_the_whole(tmp_path, rows):
+    net = Net(tmp_path, (1, 3, rows, 81))
+    x = net.conv("x", 3, 32, 3)
+    x = net.Add(x, net.conv(net.Relu(net.conv(x, 32, 32, 3)), 32, 32, 3))
+    x = net.conv(net.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2]), 32, 48, 3, pads=[0, 1, 2, 1])
+    report = banded(net, net.conv(net.conv(x, 48, 32, 3), 32, 2, 3))
+    whole = net.explain()
+    assert not any("bands of" in cut for cut in whole["cuts"])
+    np.testing.assert_array_equal(report["y"], whole["y"])
+
+
+def test_narrow_weights_and_codes_take_bands(tmp_path):
+    def arena(form):
+        net = Net(tmp_path, (1, 3, 240, 240))
+        x = "x"
+        for inputs, outputs in [(3, 32), (32, 32), (32, 32), (32, 3)]:
+            weights = net.weights(outputs, inputs, 3, 3)
+            if form == "codes":
+                x = net.QuantizeLinear(x, 0.125, np.uint8(128))
+                x = net.DequantizeLinear(x, 0.125, np.uint8(128))
+                weights = net.DequantizeLinear(np.sign(weights).astype(np.int8), 1 / 16)
+            elif form == "halves":
+                net.constants.append(numpy_helper.from_array(weights.astype(np.float16), f"w{x}"))
+                weights = net.Cast(f"w{x}", to=1)
+            x = net.Conv(x, weights, pads=[1] * 4)
+        return banded(net, x)["arena_bytes"]
+
+    assert max(arena("halves"), arena("codes")) <= 2 * arena("floats")
+
+
+def test_explain_says_what_ended_a_chain(tmp_path):
+    net = Net(tmp_path, (1, 3, 200, 160))
+    x = net.conv(net.conv(net.conv("x", 3, 32, 3), 32, 32), 32, 16, 3, strides=[4, 4])
+    cuts = banded(net, net.GlobalAveragePool(x))["cuts"]
+    assert "(GlobalAveragePool) needs whole tensors" in cuts[0]
 
 
 def strides_and_dilations(net):

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "aliquot/safety/kernel_check.h"
+#include "ops/quantized/integer_gemm.h"
 #include "tests/safety/random_graph.h"
 #include "tests/test_util.h"
 
@@ -27,7 +28,9 @@ inline std::vector<KernelSample> DeployedSamples() {
   const Tensor bytes = codes({3, 37});
   const Tensor columns = TensorOf<int32_t>({2, 3}, {5, -7, 9, 0, 1, 2});
   const Tensor excess = TensorOf<int32_t>({1, 3}, {2, 1, -4});
-  const auto weights = [&](int64_t depth) { return codes({3, depth}, DType::kInt8); };
+  const auto weights = [&](int64_t depth) {
+    return codes({ops::PackedIntegerRows(3, depth, false), depth}, DType::kInt8);
+  };
   const Attributes window = {{"kernel_shape", Ints{2, 2}}, {"pads", Ints(4, 1)}};
   Attributes depthwise = window;
   depthwise.Set("group", 3);
@@ -60,12 +63,14 @@ inline std::vector<KernelSample> DeployedSamples() {
        {codes({1, 4, 5, 2}), weights(8), columns, excess, zero, scale, some({3}), zero},
        window},
       {"_IntegerProduct",
-       {codes({1, 4, 5, 3}), weights(4), columns, excess, zero, scale},
+       {codes({1, 4, 5, 3}), codes({3, 4}, DType::kInt8), columns, excess, zero, scale},
        depthwise},
       {"_KeyMask", {TensorOf<int32_t>({2}, {3, 5}), list({2, 7})}},
-      {"_PackIntegers", {weights(37)}, {}, 3},
-      {"_PanelProduct", {matrix, codes({2, 37, 64}, DType::kFloat16)}, panels},
-      {"_PanelProduct", {some({1, 37}), codes({2, 19, 64}), some({2, 3, 64})}, nibbles},
+      {"_PackNibbles", {bytes}},
+      {"_UnpackNibbles", {bytes}, {{"signed", 1}}},
+      {"_PackIntegers", {codes({3, 37}, DType::kInt8)}, {}, 3},
+      {"_Linear", {matrix, codes({2, 37, 64}, DType::kFloat16)}, panels},
+      {"_Linear", {some({1, 37}), codes({2, 5, 256}), {}, {}, some({2, 3, 64})}, nibbles},
       {"_QuantizedAdd", {bytes, codes({3, 37}), scale, zero, scale, zero, scale, zero}},
       {"_Random", {list({3, 7})}},
       {"_Recur", {some({3, 2, 20}), recurrence}, {{"gates", 4}, {"quantized", 1}}, 3},

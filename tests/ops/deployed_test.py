@@ -12,6 +12,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from onnx import TensorProto, helper, numpy_helper
+from targets import LEAST_TARGET
 
 SHARING_OFF = ["--no-alias", "--no-forward", "--no-plan"]
 ORT = {"domain": "com.microsoft"}
@@ -94,7 +95,7 @@ class Graph:
             options.log_severity_level = 3
             expected = onnxruntime.InferenceSession(model, options).run(None, self.feeds)
         report = self.explain(len(outputs))
-        other = self.explain(len(outputs), "--threads=2", DNNL_MAX_CPU_ISA="AVX2")
+        other = self.explain(len(outputs), "--threads=2", ALIQUOT_MAX_TARGET=LEAST_TARGET)
         apart = self.explain(len(outputs), *SHARING_OFF)
         for k, (name, want) in enumerate(zip(outputs, expected, strict=True)):
             assert report["y"][k].tobytes() == apart["y"][k].tobytes(), name
@@ -295,7 +296,7 @@ def test_a_float16_model_computes_in_float32(graph):
     y = graph.Softmax(graph.Mul(graph.MatMul(graph.feed(x), w), np.float16(0.125)))
     present = graph.Concat(graph.feed(past), y, axis=0)
     ops = graph.check([present, graph.Cast(y, to=1), graph.ArgMax(y)], tolerance=2e-3)["ops"]
-    assert ops["_PanelProduct"] == 1
+    assert ops["_Linear"] == 1
 
 
 def test_recurrences(graph):

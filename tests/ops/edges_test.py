@@ -11,9 +11,9 @@ from fractions import Fraction
 import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
+from targets import LEAST_TARGET, TARGETS
 
 node = helper.make_node
-ISAS = ["ALL", "AVX2", "SSE41"]
 
 
 def normal(*shape):
@@ -67,11 +67,11 @@ def command(tmp_path):
     return Command(tmp_path)
 
 
-@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("op", ["Conv", "MatMul"])
 @np.errstate(invalid="ignore")
-def test_a_fused_activation_keeps_nan_and_infinity(command, op, threads, isa):
+def test_a_fused_activation_keeps_nan_and_infinity(command, op, threads, target):
     x, residual = normal(1, 32, 32, 32), normal(1, 32, 32, 32) * 2
     x[0, 1, 1, 1], x[0, 9, 9, 9], x[0, 31, 31, 31] = -np.inf, np.inf, np.nan
     residual[0, 4, 4, 4] = np.nan
@@ -95,20 +95,20 @@ def test_a_fused_activation_keeps_nan_and_infinity(command, op, threads, isa):
         wants += [reference(product), reference(product + residual)]
     w = w[..., None, None] if op == "Conv" else w
     command.save(nodes, x, w=w, r=residual, low=np.float32(-1), high=np.float32(6))
-    gots = command.run(f"--threads={threads}", ONEDNN_MAX_CPU_ISA=isa)
+    gots = command.run(f"--threads={threads}", ALIQUOT_MAX_TARGET=target)
     for got, want in zip(gots, wants, strict=True):
         np.testing.assert_allclose(got, want, atol=1e-4)
 
 
-@pytest.mark.parametrize("isa", ISAS)
-def test_padding_lanes_do_not_turn_infinity_into_nan(command, isa):
+@pytest.mark.parametrize("target", TARGETS)
+def test_padding_lanes_do_not_turn_infinity_into_nan(command, target):
     nodes = [
         node("Conv", ["x", "w"], ["a"]),
         node("Tanh", ["a"], ["b"]),
         node("Conv", ["b", "v"], ["y"]),
     ]
     command.save(nodes, np.float32([[[[-np.inf, 0]]]]), w=ones(5, 1, 1, 1), v=ones(1, 5, 1, 1))
-    assert command.run(ONEDNN_MAX_CPU_ISA=isa).ravel().tolist() == [-5, 0]
+    assert command.run(ALIQUOT_MAX_TARGET=target).ravel().tolist() == [-5, 0]
 
 
 def test_max_pooling_keeps_nan_in_either_layout(command):
@@ -284,7 +284,7 @@ def test_an_old_attribute_takes_the_type_of_the_data_and_still_fuses(command):
         node("Conv", ["x", "w"], ["a"]),
         node("Clip", ["a"], ["yy"], max=0.5),
     ]
-    doubles, floats = command.save(nodes, ones(1, 1, 1, 2), 9, w=ones(1, 1, 1, 1)).run()
+    doubles, floats = command.save(nodes, ones(1, 1, 1, 2), 9, w=ones(16, 1, 1, 1)).run()
     assert (doubles.dtype, doubles.ravel().tolist(), floats.max()) == ("f8", [-2, 1, 1, -2], 0.5)
     tensors = json.loads(command.call("--json", verb="explain").stdout)["tensors"]
     assert [tensor["op"] for tensor in tensors].count("Clip") == 1
@@ -347,7 +347,7 @@ def test_operands_need_no_alignment_without_avx(command):
     command.save(nodes, x, begin=[1], end=[-1], shape=[33, 40], w=w, one=ones(1))
     a = x[1:-1].reshape(33, 40)
     np.testing.assert_allclose(
-        command.run(ONEDNN_MAX_CPU_ISA="SSE41")[1:], (a @ w + a).ravel(), atol=1e-4
+        command.run(ALIQUOT_MAX_TARGET=LEAST_TARGET)[1:], (a @ w + a).ravel(), atol=1e-4
     )
 
 
@@ -451,18 +451,20 @@ def test_a_resize_is_exact_where_a_float32_scale_would_fall_short(command):
     assert y.tolist() == [i * 169 // 52 for i in range(52)]
 
 
-@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(("zero", "spread"), [(128, 20), (30, 8), (220, 25), (128, 1000)])
 @pytest.mark.parametrize("rows", [2, 9])
-def test_integer_weights_are_exact_and_small_whatever_their_codes(command, isa, zero, spread, rows):
+def test_integer_weights_are_exact_and_small_whatever_their_codes(
+    command, target, zero, spread, rows
+):
     """Without VNNI, codes that are far from 128 saturate unless packing sees to it."""
     w = np.clip(zero + spread * normal(512, 300), 0, 255).astype(np.uint8)
     x = np.clip(200 + 100 * normal(rows, 512), 0, 255).astype(np.uint8)
     product = node("MatMulInteger", ["x", "w", "x_zero", "w_zero"], ["y"])
     command.save([product], x, w=w, x_zero=np.uint8(3), w_zero=np.uint8(zero))
     wanted = (x.astype(int) - 3) @ (w.astype(int) - zero)
-    np.testing.assert_array_equal(command.run(ONEDNN_MAX_CPU_ISA=isa), wanted)
-    report = json.loads(command.call("--json", ONEDNN_MAX_CPU_ISA=isa).stdout)
+    np.testing.assert_array_equal(command.run(ALIQUOT_MAX_TARGET=target), wanted)
+    report = json.loads(command.call("--json", ALIQUOT_MAX_TARGET=target).stdout)
     assert report["weight_bytes"] < 1.25 * w.nbytes
 
 

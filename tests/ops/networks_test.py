@@ -10,6 +10,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from onnx import TensorProto, helper, numpy_helper
+from targets import LEAST_TARGET
 
 SHARING_OFF = ["--no-alias", "--no-forward", "--no-plan"]
 
@@ -88,7 +89,7 @@ class Net:
         """Saves the model, compares every way to run it, and gives the report for `flags`."""
         self.save(output)
         self.explain("--prefer=memory", "--threads=2")
-        self.explain("--prefer=memory", DNNL_MAX_CPU_ISA="AVX2")
+        self.explain("--prefer=memory", ALIQUOT_MAX_TARGET=LEAST_TARGET)
         report = self.explain(*flags)
         np.testing.assert_array_equal(report["y"], self.explain(*flags, *SHARING_OFF)["y"])
         assert report["unplanned_bytes"] == 0
@@ -199,14 +200,14 @@ def test_a_memory_limit_takes_the_cuts_that_it_needs(tmp_path):
     assert f"needs at least {least['arena_bytes']} bytes" in refused.stderr
 
 
-@pytest.mark.parametrize(("later_channels", "pieces"), [(16, 8), (256, 4)])
-def test_a_cut_is_coarser_if_the_peak_moves_elsewhere(tmp_path, later_channels, pieces):
-    net = Net(tmp_path, (1, 3, 64, 64))
-    x = net.MaxPool(net.conv("x", 3, 128), kernel_shape=[2, 2], strides=[2, 2])
-    x = net.conv(net.conv(x, 128, later_channels), later_channels, 16)
-    net.check(x)
-    (cut,) = net.explain("--threads=1")["cuts"]
-    assert f"in {pieces} pieces" in cut
+def test_a_cut_is_coarser_if_the_peak_moves_elsewhere(tmp_path):
+    def pieces(later_channels):
+        net = Net(tmp_path, (1, 3, 64, 64))
+        x = net.MaxPool(net.conv("x", 3, 128), kernel_shape=[2, 2], strides=[2, 2])
+        net.check(net.conv(net.conv(x, 128, later_channels), later_channels, 16))
+        return net.explain("--threads=1")["ops"]["MaxPool"]
+
+    assert pieces(256) < pieces(16)
 
 
 def test_an_expansion_never_exists_whole(tmp_path):

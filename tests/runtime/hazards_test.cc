@@ -9,7 +9,7 @@
 
 #include "aliquot/runtime/model.h"
 #include "aliquot/runtime/onnx/import.h"
-#include "ops/convolution/onednn.h"
+#include "kernels/simd.h"
 #include "tests/test_util.h"
 
 namespace aliquot {
@@ -92,7 +92,7 @@ TEST(Hazards, CopiesAreAvoidedWhereThatIsSafe) {
   // These join images of 8 channels, which do not fill a block of 16.
   for (const char* name : {"concat_nested", "concat_dense_prefixes",
                            "concat_input_read_after_inplace", "concat_graph_input_then_relu"}) {
-    EXPECT_EQ(copied(name) == 0, ops::dnn::BlockSize() <= 8) << name;
+    EXPECT_EQ(copied(name) == 0, ops::BlockSize() <= 8) << name;
   }
   for (const char* name : {"concat_same_tensor_twice", "concat_inner_axis"}) {
     EXPECT_GT(copied(name), 0) << name;

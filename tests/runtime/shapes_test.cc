@@ -164,24 +164,25 @@ TEST_F(ChangingShapes, AShapeThatDoesNotFitFailsAndSpoilsNothing) {
   RunLikeNew(model, {{"x", Noise({8})}, {"y", Noise({8})}});
 }
 
-TEST_F(ChangingShapes, PlansAndCodeStayWithinTheirBoundAndGoWithTrim) {
-  constexpr size_t kBound = 600 << 10;
-  // A convolution in narrow groups has code generated for each size.
-  const ValueId image =
-      Add("Conv", {Input("x", {1, 3, kAnyDim, 9}), Weights({6, 1, 3, 3})}, {{"group", 3}});
-  const Model model = Make({Add("Relu", {image})}, {.max_cache_bytes = kBound});
-  const auto run = [&](int height) { return Must(model.Run({{"x", Noise({1, 3, height, 9})}})); };
-  const StepStats first = run(20).stats;
-  EXPECT_GT(first.plan_ms, 0);
-  EXPECT_GT(first.cache_bytes, 0);
+TEST_F(ChangingShapes, PlansStayWithinTheirBoundAndGoWithTrim) {
+  const ValueId x = Input("x", {kAnyDim, kAnyDim, kAnyDim});
+  const std::vector<ValueId> outputs = {Add("Relu", {Add("Neg", {x})})};
+  // No plan can be resized for another pattern of ones.
+  const auto run = [&](const Model& model, int pattern) {
+    return Must(model.Run({{"x", Noise({1 + pattern % 2, 1 + pattern / 2 % 2, 1 + pattern / 4})}}))
+        .stats;
+  };
+  const size_t one_plan = run(Make(outputs), 0).cache_bytes;
+  const Model model = Make(outputs, {.max_cache_bytes = 3 * one_plan});
   size_t most = 0;
-  for (int height = 21; height < 33; ++height) most = std::max(most, run(height).stats.cache_bytes);
-  EXPECT_GT(most, first.cache_bytes);
-  EXPECT_LE(most, kBound);
+  for (int pattern = 0; pattern < 8; ++pattern)
+    most = std::max(most, run(model, pattern).cache_bytes);
+  EXPECT_GT(most, one_plan);
+  EXPECT_LE(most, 3 * one_plan);
   model.Trim();
-  const StepStats again = run(20).stats;
+  const StepStats again = run(model, 0);
   EXPECT_GT(again.plan_ms, 0);
-  EXPECT_EQ(again.cache_bytes, first.cache_bytes);
+  EXPECT_EQ(again.cache_bytes, one_plan);
 }
 
 TEST_F(ChangingShapes, TheLimitHoldsAtEverySize) {

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "aliquot/safety/kernel_check.h"
-#include "ops/convolution/onednn.h"
+#include "kernels/simd.h"
 #include "runtime/model/model_state.h"
 #include "tests/ops/deployed_samples.h"
 #include "tests/ops/tensorflow/samples.h"
@@ -91,6 +91,7 @@ std::vector<KernelSample> Samples() {
       {"_AttentionScores", {image, image, image}, {{"stage", 3}}},
       {"_ExtendCache", {image, Random({2, 4, 2, 10}), List({4, 1}), Scalar(6)}},
       {"_ExtendCache", {image, Random({2, 4, 2, 10}), List({6, 1}), Scalar(8)}},
+      {"_SlideCache", {image, Random({2, 4, 2, 10}), List({4, 5}), List({0, 2})}, {{"window", 5}}},
       {"_SplitHeads", {Random({2, 3, 10})}, {{"heads", 2}}},
       {"_ScopedAllocatorConcat", {Random({3}), Random({4})}, scope("_shapes")},
       {"_ScopedAllocatorSplit", {Random({32})}, scope("shapes"), 2},
@@ -145,6 +146,7 @@ class BuiltInKernels : public testing::TestWithParam<const OpDef*> {};
 TEST_P(BuiltInKernels, KeepToTheirDeclaredAliasing) {
   const OpDef& op = *GetParam();
   if (kWithBodies.contains(op.name)) GTEST_SKIP() << "it needs a body";
+  if (op.reads_state) GTEST_SKIP() << "it needs a state";
   int accepted = 0;
   std::vector<Forward> reached;
   const auto run = [&](const KernelSample& sample) {
@@ -164,9 +166,6 @@ TEST_P(BuiltInKernels, KeepToTheirDeclaredAliasing) {
     EXPECT_EQ(run(sample), absl::OkStatus());
   }
 
-  if (accepted == 0 && op.name.starts_with('_') && ops::dnn::BlockSize() == 0) {
-    GTEST_SKIP() << "this CPU has no blocked layout";
-  }
   EXPECT_GT(accepted, 0) << "add a sample of " << op.name << " to " << __FILE__;
   if (kNumbersToBools.contains(op.name)) return;
   for (const Forward declared : op.forwards) {

@@ -40,7 +40,7 @@ CheckReport CheckNetwork(const std::string& input, bool as_written = true) {
   const ValueId rows = graph.AddNode("Flatten", {b}, {}, "rows");
   const ValueId scores =
       graph.AddNode("Gemm", {rows, graph.AddConstant(tensor({32, 5}))}, {}, "scores");
-  graph.outputs = {graph.AddNode("Neg", {scores}, {}, "cost")};
+  graph.outputs = {graph.AddNode("Atan", {scores}, {}, "cost")};
   const Model model = Must(Model::Create(graph));
   const Feeds feeds = {{input, tensor({2, 4, 4, 4})}};
   return Must(as_written ? CheckSharing(model, feeds, graph) : CheckSharing(model, feeds));
@@ -93,7 +93,7 @@ TEST(PassCheck, NamesAWrongCut) {
          const auto at = std::ranges::find(graph.nodes, "cost", &Node::name) - graph.nodes.begin();
          std::vector<ValueId> pieces =
              graph.AddNodeWithOutputs(2, "Split", graph.nodes[at].inputs, {{"axis", 0}});
-         for (ValueId& piece : pieces) piece = graph.AddNode("Neg", {piece});
+         for (ValueId& piece : pieces) piece = graph.AddNode("Atan", {piece});
          graph.nodes[at] = {
              "Concat", {pieces[1], pieces[0]}, graph.nodes[at].outputs, {{"axis", 0}}, "pieces"};
          return absl::OkStatus();

@@ -47,6 +47,8 @@ class Tracer final : public Allocator {
   void Unmapped(const void* pages, size_t bytes);
 
   void Record(const internal::trace::Entry& entry);
+  // Notes what the upstream allocator holds now.
+  void RecordHeld() { internal::trace::RecorderAccess::RecordHeld(recording_); }
   void WriteThrough();
 
   // Says that only views of `viewed_bytes`, the first made at `line`, hold the block.

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <numeric>
 
 #include "ops/passes/cut/pieces.h"
 #include "ops/passes/cut/rules.h"
@@ -16,12 +17,17 @@ namespace aliquot::ops::cut {
 namespace {
 
 constexpr int kRowAxis = BandContext::kRowAxis;
-constexpr size_t kMaxBandForms = 24;  // Each is planned, and has code generated, on its own.
+
+// Rows may be negative.
+int64_t FloorTo(int64_t row, int64_t grain) { return row - (row % grain + grain) % grain; }
+RowRange InWholeGrains(RowRange rows, int64_t grain) {
+  return {FloorTo(rows.begin, grain), FloorTo(rows.end + grain - 1, grain)};
+}
 
 class BandLoop {
  public:
   BandLoop(const Graph& graph, const internal::GraphIndex& index, const Banding& banding)
-      : graph_(graph), keeps_(banding.keeps) {
+      : graph_(graph), keeps_(banding.keeps), bounds_(banding.bounds) {
     const auto is_inside = [&](int node) { return std::ranges::count(banding.nodes, node) > 0; };
     for (const int at : banding.nodes) {
       const Node& node = graph.nodes[at];
@@ -78,10 +84,10 @@ class BandLoop {
     const Node& tail = links_.back().rule.node;
     return MakeLoop(
         graph_, inputs, outputs, runs, tail.name + "#bands",
-        Text("'", head.name, "' (", head.op, ") to '", tail.name, "' (", tail.op,
-             "): ", links_.size(), " nodes in ", bands_, " bands of ",
-             images_[links_.back().output].step, " rows of ", *graph_.values[tail.outputs[0]].type,
-             ", as a loop that ", keeps_ ? "keeps the overlap" : "computes the overlap again"));
+        Text("'", head.name, "' (", head.op, ") to '", tail.name, "' (", tail.op, "): ",
+             links_.size(), " nodes in ", bands_, " bands of ", images_[links_.back().output].step,
+             " rows of ", *graph_.values[tail.outputs[0]].type, ", as a loop that ",
+             keeps_ ? "keeps the overlap" : "computes the overlap again", "; ", bounds_));
   }
 
  private:
@@ -148,7 +154,12 @@ class BandLoop {
       }
     }
     const double coarsest = std::ranges::min(rates);
-    const double step = std::max(std::round(share * coarsest), 1.0);
+    double step = std::max(std::round(share * coarsest), 1.0);
+    for (const Link& link : links_) {
+      const int64_t ratio = std::llround(rates[link.output] / coarsest);
+      const int64_t unit = link.rule.grain / std::gcd(ratio, link.rule.grain);
+      step = static_cast<double>(CeilTo(static_cast<int64_t>(step), unit));
+    }
     for (size_t i = 0; i < images_.size(); ++i) {
       Image& image = images_[i];
       image.step = std::llround(step * rates[i] / coarsest);
@@ -162,7 +173,8 @@ class BandLoop {
     for (auto link = links_.rbegin(); link != links_.rend(); ++link) {
       const Image& made = images_[link->output];
       int64_t& end = ends[link->output];
-      end = std::min(made.is_output ? std::max(end, (band + 1) * made.step) : end, made.rows);
+      if (made.is_output) end = std::max(end, (band + 1) * made.step);
+      end = std::min(InWholeGrains({0, end}, link->rule.grain).end, made.rows);
       ForEachImage(*link, [&](size_t input, int image) {
         ends[image] = std::max(ends[image], link->rule.Needs(input, {end - 1, end}).end);
       });
@@ -211,6 +223,8 @@ class BandLoop {
       } else {
         if (image.is_output)
           widen(rows.window, Clip({index * image.step, (index + 1) * image.step}, output));
+        if (rows.window.size() > 0)
+          rows.window = Clip(InWholeGrains(rows.window, link->rule.grain), output);
         rows.made = rows.window;
       }
       if (rows.made.size() == 0) continue;
@@ -342,6 +356,7 @@ class BandLoop {
 
   const Graph& graph_;
   const bool keeps_;
+  const std::string bounds_;
   std::vector<Image> images_;
   std::vector<Link> links_;
   std::vector<ValueId> whole_inputs_;  // Other than constants.

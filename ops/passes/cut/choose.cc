@@ -31,7 +31,7 @@ struct Terms {
   int64_t most_pieces;  // Of one cut at the peak. A convolution is slower for few channels.
   bool tries_fewer_pieces;
 };
-constexpr Terms kNextToNothing = {128 << 10, 128, false, 0.05, 64 << 20, 0.05, 8, true};
+constexpr Terms kNextToNothing = {128 << 10, 128, false, 0.05, 16 << 20, 0.05, 8, true};
 constexpr Terms kAnyCost = {256, 32, true, 0.005, 1 << 20, 0.10, 16, false};
 
 constexpr double kLeastGainOfBands = 0.1;
@@ -77,12 +77,17 @@ class Chooser {
     if (cuts_batch && !IsDone()) ALIQUOT_RETURN_IF_ERROR(CutBatch());
     // Pieces by channels cannot be banded afterwards, nor bands cut, so both ways are tried.
     Chooser banded = *this;
+    const int64_t uncut_peak = profile_.peak_bytes;
     ALIQUOT_RETURN_IF_ERROR(CutPeaks());
     if (!IsDone()) {
       ALIQUOT_ASSIGN_OR_RETURN(const bool has_bands, banded.CutBands(profile_.peak_bytes));
       if (has_bands) ALIQUOT_RETURN_IF_ERROR(banded.CutPeaks());
       if (has_bands && (banded.IsDone() || IsLower(banded.profile_, kLeastGainOfBands))) {
         *this = std::move(banded);
+      } else if (profile_.peak_bytes < uncut_peak) {
+        // The cuts may have left a peak that only bands can lower.
+        ALIQUOT_ASSIGN_OR_RETURN(const bool is_lower, CutBands(profile_.peak_bytes));
+        if (is_lower) ALIQUOT_RETURN_IF_ERROR(CutPeaks());
       }
     }
     return Choice{std::move(graph_), std::move(profile_)};
@@ -315,6 +320,11 @@ absl::Status ChooseCuts(internal::PassInput& input) {
     return RuleFor(graph, node) || BandRuleFor(graph, node);
   };
   if (std::ranges::none_of(graph.nodes, can_be_cut)) return absl::OkStatus();
+  // Each piece would bring the weights through the window again.
+  if (input.context().window != nullptr && options.prefer == Prefer::kSpeed &&
+      !options.memory_limit) {
+    return absl::OkStatus();
+  }
   // Cuts may round differently, so the sharing switches must not bear on them.
   ModelOptions sharing = options;
   sharing.alias = sharing.forward = sharing.plan = true;

@@ -18,9 +18,13 @@ constexpr double kMultipliesPerCycle = 24;
 constexpr double kBytesPerCycle = 8;
 constexpr double kCyclesPerNode = 8000;  // To start one, for each thread.
 
+// Bands of a tiled convolution cost more. They may spend some of what its tiles have saved.
+constexpr double kBudgetOfTiled = 3;
+
+constexpr double kMostEdgeBands = kMaxBandForms - 6;
 constexpr int kLongestChain = 48;
-constexpr int kMostChainEnds = 256;           // Keeps the time spent here in proportion.
-constexpr double kLeastPeakShare = 1.0 / 16;  // Nodes with less live than this end no chain.
+constexpr int kMostChainEnds = 256;            // Keeps the time spent here in proportion.
+constexpr double kLeastPeakShare = 1.0 / 128;  // Nodes with less live than this end no chain.
 
 struct BandOption {
   int first;  // In the schedule.
@@ -52,7 +56,8 @@ class BandSearch {
       for (const ValueId value : node.outputs) {
         if (value != kNoValue) born_[value] = time;
       }
-      total_cycles_ += Cycles(time);
+      total_cycles_ +=
+          Cycles(time) * (rules_[time] && rules_[time]->grain > 1 ? kBudgetOfTiled : 1);
     }
     for (ValueId value = 0; value < std::ssize(born_); ++value) {
       if (born_[value] < 0 || is_output_[value] || last_read_[value] < 0) continue;
@@ -66,11 +71,7 @@ class BandSearch {
 
   std::vector<Banding> Run(double overhead) {
     const auto peak = static_cast<double>(profile_.peak_bytes);
-    for (int end = 2, ends = 0; end <= count_ && ends < kMostChainEnds; ++end) {
-      if (!rules_[end - 1] || !rules_[end - 2] ||
-          std::max(Live(end - 1), Live(end - 2)) < kLeastPeakShare * peak)
-        continue;
-      ++ends;
+    for (const int end : ChainEnds()) {
       const int64_t rows = rules_[end - 1]->output()[BandContext::kRowAxis];
       for (int64_t band = 1; 2 * band <= rows; band = (7 * band + 4) / 5) {
         const double share = static_cast<double>(band) / static_cast<double>(rows);
@@ -100,6 +101,23 @@ class BandSearch {
     return static_cast<double>(graph_.values[value].type->shape[BandContext::kRowAxis]);
   }
 
+  // Such a node runs before a chain that it lies in, and its output is kept meanwhile.
+  bool WidensWeights(int time) const {
+    const auto is_given = [&](ValueId id) { return id == kNoValue || graph_.values[id].constant; };
+    const Node& node = NodeAt(time);
+    return !node.after.empty() && node.outputs.size() == 1 &&
+           std::ranges::all_of(node.inputs, is_given) &&
+           std::ranges::all_of(node.after, [&](ValueId id) { return born_[id] < 0; }) &&
+           !FindOp(node.op)->has_side_effects;
+  }
+
+  std::string WhyNotInChain(int time) const {
+    if (time < 0 || time >= count_) return "no node runs";
+    return Text("'", NodeAt(time).name, "' (", NodeAt(time).op, ") ",
+                rules_[time] || WidensWeights(time) ? "would not save enough for its time"
+                                                    : "needs whole tensors");
+  }
+
   double Cycles(int time) const {
     const Node& node = NodeAt(time);
     double bytes = 0;
@@ -108,10 +126,34 @@ class BandSearch {
     const TensorType& image =
         *graph_.values[rules_[time]->factor > 1 ? node.inputs[0] : node.outputs[0]].type;
     const int64_t channels =
-        image.shape[1] * (image.layout == Layout::kBlocked ? image.shape.back() : 1);
+        rules_[time]->has_channels_last
+            ? image.shape.back()
+            : image.shape[1] * (image.layout == Layout::kBlocked ? image.shape.back() : 1);
     const int64_t pixels = image.shape.elements() / channels;
     const auto weights = static_cast<double>(graph_.values[node.inputs[1]].type->shape.elements());
     return bytes / kBytesPerCycle + static_cast<double>(pixels) * weights / kMultipliesPerCycle;
+  }
+
+  // The times before which a chain may end: those that follow the most live bytes.
+  std::vector<int> ChainEnds() const {
+    std::vector<std::pair<double, int>> ranked;
+    for (int end = 2; end <= count_; ++end) {
+      if (!rules_[end - 1] || !(rules_[end - 2] || WidensWeights(end - 2)) ||
+          std::max(Live(end - 1), Live(end - 2)) <
+              kLeastPeakShare * static_cast<double>(profile_.peak_bytes)) {
+        continue;
+      }
+      double most = 0;
+      for (int time = std::max(0, end - kLongestChain / 4); time < end; ++time)
+        most = std::max(most, Live(time));
+      ranked.emplace_back(-most, end);
+    }
+    std::ranges::sort(ranked);
+    ranked.resize(std::min<size_t>(ranked.size(), kMostChainEnds));
+    std::vector<int> ends;
+    ends.reserve(ranked.size());
+    for (const auto& [most, end] : ranked) ends.push_back(end);
+    return ends;
   }
 
   // The chains that end before `end`, each one node longer than the last.
@@ -128,15 +170,26 @@ class BandSearch {
       return with_halo(value, halo.before + halo.after);
     };
     double windows = 0, working_peak = 0, fixed = 0, extra = 0;
-    for (int time = end - 1; time >= std::max(0, end - kLongestChain) && rules_[time]; --time) {
+    for (int time = end - 1, links = 0; time >= 0 && links < kLongestChain; --time) {
+      if (WidensWeights(time)) {
+        fixed += Bytes(NodeAt(time).outputs[0]);
+        continue;
+      }
+      if (!rules_[time]) return;
+      ++links;
       const BandContext& rule = *rules_[time];
       const ValueId output = rule.node.outputs[0];
-      if (share * RowsOf(output) < 0.75) return;
+      const auto grain = static_cast<double>(rule.grain);
+      if (share * RowsOf(output) < 0.75 * grain) return;
       Halo halo;
       if (const auto read = halos.find(output); read != halos.end()) {
         halo = read->second;
         windows -= window(output, halo);
         halos.erase(read);
+      }
+      if (grain > 1) {
+        halo.after = std::ceil(halo.after / grain) * grain;
+        if (!keeps) halo.before = std::ceil(halo.before / grain) * grain;
       }
       const double own = window(output, halo);
       const double made = keeps ? share * Bytes(output) : own;
@@ -151,7 +204,7 @@ class BandSearch {
       }
       extra +=
           (made / share / Bytes(output) - 1) * Cycles(time) + kCyclesPerNode * threads_ / share;
-      if (rule.multiplies) extra += Bytes(rule.node.inputs[1]) / kBytesPerCycle / share;
+      if (rule.multiplies) extra += grain * Bytes(rule.node.inputs[1]) / kBytesPerCycle / share;
 
       if (keeps) halo.before = -halo.after;  // Only the new rows are computed.
       for (size_t i = 0; i < rule.uses.size(); ++i) {
@@ -169,11 +222,13 @@ class BandSearch {
         entry->second = {std::max(entry->second.before, needs.before),
                          std::max(entry->second.after, needs.after)};
         windows += window(input, entry->second);
+        const double reach = std::abs(needs.before) + std::abs(needs.after);
+        if (1 / share > kMostEdgeBands && reach > kMostEdgeBands * share * RowsOf(input)) return;
       }
       working_peak = std::max(working_peak, windows + made);
       if (extra > most_cycles) return;
       // What is left in `halos` comes from outside, and is copied for each band.
-      if (time < end - 1) {
+      if (links > 1) {
         options_[end].push_back({time, share, keeps, across_[time] + fixed + working_peak + windows,
                                  extra + windows / share / kBytesPerCycle});
       }
@@ -197,10 +252,13 @@ class BandSearch {
     if (cycles[count_] > most_cycles) return std::nullopt;
     std::vector<Banding> bandings;
     for (int end = count_; end > 0; end = taken[end] != nullptr ? taken[end]->first : end - 1) {
-      if (const BandOption* option = taken[end]) {
-        bandings.push_back({{profile_.order.begin() + option->first, profile_.order.begin() + end},
-                            option->share,
-                            option->keeps});
+      const BandOption* option = taken[end];
+      if (option == nullptr) continue;
+      Banding& banding = bandings.emplace_back(Banding{{}, option->share, option->keeps});
+      banding.bounds =
+          Text("before it, ", WhyNotInChain(option->first - 1), "; after it, ", WhyNotInChain(end));
+      for (int time = option->first; time < end; ++time) {
+        if (rules_[time]) banding.nodes.push_back(profile_.order[time]);
       }
     }
     return bandings;

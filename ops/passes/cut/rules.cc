@@ -51,16 +51,12 @@ std::optional<Rule> RuleFor(const Graph& graph, const Node& node) {
 }
 
 std::optional<Rule> AccumulatingRuleFor(const Graph& graph, const Node& node) {
-  if (node.op != "_Conv" || !HasSizes(graph, node) || node.attributes.Get<int64_t>("group") != 1) {
-    return std::nullopt;
-  }
-  const Shape& image = graph.values[node.inputs[0]].type->shape;
-  if (graph.values[node.inputs[1]].type->shape.rank() != 6 || LeadingAxis(image) != 1) {
-    return std::nullopt;
-  }
-  Rule rule{.input_axes = {1, 1}, .units = image[1], .accumulates = true};
-  rule.input_axes.resize(node.inputs.size(), kWhole);
-  return rule;
+  const OpDef& op = *FindOp(node.op);
+  if (op.accumulating_cut == nullptr || !HasSizes(graph, node)) return std::nullopt;
+  CutContext at{graph, node, kWhole, std::vector(node.inputs.size(), kWhole)};
+  if (!op.accumulating_cut(at) || at.input_axes[0] != LeadingAxis(at.input(0))) return std::nullopt;
+  const int64_t units = at.input(0)[at.input_axes[0]];
+  return Rule{.input_axes = std::move(at.input_axes), .units = units, .accumulates = true};
 }
 
 }  // namespace aliquot::ops::cut

@@ -27,7 +27,7 @@ bool HasSizes(const Graph& graph, const Node& node);
 // Absent unless every piece is provably independent of the others.
 std::optional<Rule> RuleFor(const Graph& graph, const Node& node);
 
-// For a convolution that can run by groups of input channels.
+// For a node that can sum over pieces of its first input, as a convolution over its channels.
 std::optional<Rule> AccumulatingRuleFor(const Graph& graph, const Node& node);
 
 }  // namespace aliquot::ops::cut

@@ -5,6 +5,7 @@ Where the file leaves something open, ONNX Runtime is asked what it infers, with
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -41,7 +42,10 @@ class NodeArg:
 
     @property
     def shape(self) -> list[int | str | None]:
-        return list(self._inferred().shape if self._inferred else self._declared.shape or ())
+        if self._inferred:
+            with contextlib.suppress(OSError):  # The file was written over.
+                return list(self._inferred().shape)
+        return list(self._declared.shape or ())
 
     def __str__(self) -> str:
         return f"NodeArg(name='{self.name}', type='{self.type}', shape={self.shape})"

@@ -42,7 +42,7 @@ _TUNING_ENTRIES = (
     "session.x64quantprecision",
 )
 # Azure's provider takes only ops of its own, which aliquot refuses.
-_CPU_PROVIDERS = {"CPUExecutionProvider", "AzureExecutionProvider"}
+CPU_PROVIDERS = {"CPUExecutionProvider", "AzureExecutionProvider"}
 
 # For each object that was seen being made, what in it aliquot cannot honour, or None.
 _obstacles: weakref.WeakKeyDictionary[object, str | None] = weakref.WeakKeyDictionary()
@@ -100,7 +100,7 @@ def obstacle_to_session(options: Any, providers: Sequence[str]) -> str | None:
     """Why aliquot cannot make such a session, if it cannot."""
     available = onnxruntime.get_available_providers()
     for provider in providers:
-        if provider in available and provider not in _CPU_PROVIDERS:
+        if provider in available and provider not in CPU_PROVIDERS:
             return f"it asks for {provider}"
     if options.has_providers():
         return "its options name a provider"

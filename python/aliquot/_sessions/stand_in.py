@@ -76,7 +76,7 @@ class StandIn:
             return "its name is not that of an ONNX file"
         try:
             threads = options.threads_of(self.session_options)
-            model = Model(source.given, threads=threads)
+            model = Model(source.name if source.is_path else source.given, threads=threads)
             source.keep(model._external_files)
         except Exception as error:
             return str(error).removeprefix(f"{source.name}: ").removeprefix("the model: ")
@@ -89,7 +89,7 @@ class StandIn:
 
     def _describe(self, model: Model, providers: Sequence[str]) -> None:
         outline = functools.partial(_outline, self._source)
-        args = [NodeArg(each) for each in model.inputs]
+        args = [NodeArg(each) for each in model._feedable.values()]
         self.inputs_meta = [arg for arg in args if arg.name not in model._defaulted]
         self.overridable_initializers = [arg for arg in args if arg.name in model._defaulted]
         self.outputs_meta = describe_outputs(model, outline)
@@ -171,7 +171,7 @@ def _fault_in_feeds(model: Model, feeds: Mapping[str, Any]) -> str | None:
     """What ONNX Runtime would refuse too, in its words, so that it need not be loaded to say so."""
     import numpy
 
-    inputs = {each.name: each for each in model.inputs}
+    inputs = model._feedable
     for name, value in feeds.items():
         if name not in inputs:
             return f"Invalid input name: {name}"

@@ -3,11 +3,14 @@
 #include <set>
 #include <unordered_map>
 
+#include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_join.h>
 
 #include "aliquot/runtime/kernel.h"
 #include "runtime/formats/model_file.h"
+#include "runtime/formats/onnx/function.h"
 #include "runtime/formats/onnx/proto_file.h"
+#include "runtime/formats/onnx/survey.h"
 #include "runtime/formats/onnx/upgrade.h"
 #include "runtime/formats/wrong_file.h"
 #include "runtime/graph/missing_ops.h"
@@ -16,6 +19,8 @@
 namespace aliquot {
 namespace {
 
+using internal::IsOnnxDomain;
+using internal::OpName;
 using internal::ProtoFile;
 using onnx::AttributeProto;
 
@@ -24,11 +29,10 @@ constexpr int kIrWithDefaults = 4;
 // An initializer larger than this is a weight, even if it is listed as an input.
 constexpr size_t kMaxDefaultBytes = 4096;
 
-bool IsOnnxDomain(const std::string& domain) { return domain.empty() || domain == "ai.onnx"; }
-
-std::string OpName(const onnx::NodeProto& node) {
-  return IsOnnxDomain(node.domain()) ? node.op_type() : node.domain() + "." + node.op_type();
-}
+// A smaller matrix stays in the caches, where its width saves no time.
+constexpr int64_t kLeastNarrowedElements = 16 << 10;
+// Calls may be nested, so a small file can stand for any number of nodes.
+constexpr int64_t kMaxNodesInCalls = 1'000'000;
 
 void ReadShape(const onnx::TypeProto::Tensor& type, std::optional<Shape>& shape,
                std::vector<std::string>& dim_names) {
@@ -64,29 +68,30 @@ absl::StatusOr<Tensor> ConstantValue(const Node& node) {
   return Unsupported("the attribute '", name, "' is not supported");
 }
 
-// The names by which products multiply, in bodies too, and which need not be constants while the
-// graph is read, as the defaults of inputs do.
-std::set<std::string_view> PlainFactors(const onnx::GraphProto& graph) {
-  std::set<std::string_view> names;
-  for (const onnx::NodeProto& node : graph.node()) {
-    for (const AttributeProto& attribute : node.attribute()) {
-      if (attribute.has_g()) names.merge(PlainFactors(attribute.g()));
-    }
-    if (node.op_type() == "MatMul" && node.input_size() == 2) names.insert(node.input(1));
-  }
-  for (const onnx::ValueInfoProto& input : graph.input()) names.erase(input.name());
-  names.erase("");
-  return names;
-}
+// What the importers of a model's graph and of its bodies share.
+struct ModelReading {
+  ProtoFile& file;
+  const onnx::ModelProto& model;
+  const internal::ImportOptions& options;
+  const internal::WeightUses uses{model.graph()};
+  const internal::FunctionTable functions{model};
+  // The constants that are held in another form than the file declares, which each reader undoes.
+  std::unordered_map<std::string, const onnx::TensorProto*> compact;
+  std::set<const std::byte*> narrowed;
+  internal::ImportNotes notes;
+  int64_t nodes_in_calls = 0;
+};
 
 class Importer {
  public:
-  Importer(ProtoFile& file, const onnx::ModelProto& model, int opset = 0, int depth = 0)
-      : file_(file), model_(model), opset_(opset), depth_(depth) {}
+  explicit Importer(ModelReading& reading, int opset = 0, int depth = 0,
+                    const internal::FunctionCall* call = nullptr)
+      : reading_(reading), opset_(opset), depth_(depth), call_(call) {}
 
   absl::StatusOr<Graph> Import() && {
     if (!model_.has_graph()) return Invalid("it is not an ONNX model, or it is truncated");
-    ALIQUOT_RETURN_IF_ERROR(ReadOpset());
+    if (model_.opset_import_size() == 0) return Invalid("it names no opset, or it is truncated");
+    ALIQUOT_RETURN_IF_ERROR(ReadOpset(model_.opset_import()));
     ALIQUOT_RETURN_IF_ERROR(ReadGraph(model_.graph()));
     return std::move(graph_);
   }
@@ -96,33 +101,68 @@ class Importer {
     if (source.sparse_initializer_size() > 0) {
       return Unsupported("sparse initializers are not supported");
     }
-    const std::set<std::string_view> factors = PlainFactors(source);
+    const std::set<std::string_view> defaults =
+        depth_ == 0 ? OpenDefaults() : std::set<std::string_view>();
     for (const onnx::TensorProto& tensor : source.initializer()) {
-      ALIQUOT_RETURN_IF_ERROR(Annotate(AddInitializer(tensor, factors.contains(tensor.name())),
-                                       "initializer '", tensor.name(), "'"));
+      const bool must_be_plain = defaults.contains(tensor.name()) ||
+                                 std::ranges::count(reading_.options.fetches, tensor.name()) > 0;
+      ALIQUOT_RETURN_IF_ERROR(
+          Annotate(AddInitializer(tensor, must_be_plain), "initializer '", tensor.name(), "'"));
     }
-    const bool has_defaults = depth_ == 0 && InputsHaveDefaults();
+    std::set<std::string_view> initialized;
+    for (const onnx::TensorProto& tensor : source.initializer()) initialized.insert(tensor.name());
     for (const onnx::ValueInfoProto& input : source.input()) {
-      if (!has_defaults && IsConstant(input.name())) continue;
+      if (initialized.contains(input.name()) && !defaults.contains(input.name())) continue;
       ALIQUOT_RETURN_IF_ERROR(Annotate(AddInput(input), "input '", input.name(), "'"));
     }
-    for (const onnx::NodeProto& node : source.node()) {
-      const std::string& name =
-          node.name().empty() && node.output_size() > 0 ? node.output(0) : node.name();
-      if (const absl::Status status = AddNode(node, name); !status.ok()) {
-        return Annotate(status, "node '", name, "' (", OpName(node), ")");
-      }
-    }
+    ALIQUOT_RETURN_IF_ERROR(AddNodes(source.node()));
     for (const onnx::ValueInfoProto& output : source.output()) {
       if (output.name().empty()) return Invalid("an output has no name");
-      graph_.outputs.push_back(Id(output.name()));
+      ALIQUOT_ASSIGN_OR_RETURN(graph_.outputs.emplace_back(), Read(output.name(), "an output"));
     }
     return absl::OkStatus();
   }
 
-  absl::Status ReadOpset() {
-    if (model_.opset_import_size() == 0) return Invalid("it names no opset, or it is truncated");
-    for (const onnx::OperatorSetIdProto& opset : model_.opset_import()) {
+  absl::Status AddNodes(const google::protobuf::RepeatedPtrField<onnx::NodeProto>& nodes) {
+    for (const onnx::NodeProto& node : nodes) {
+      const std::string name =
+          (call_ != nullptr ? call_->prefix() : "") +
+          (node.name().empty() && node.output_size() > 0 ? node.output(0) : node.name());
+      const auto* function =
+          internal::IsMissingOp(OpName(node)) ? reading_.functions.Find(node) : nullptr;
+      const absl::Status status =
+          function != nullptr ? AddCall(*function, node, name) : AddNode(node, name);
+      if (!status.ok()) return Annotate(status, "node '", name, "' (", OpName(node), ")");
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status AddCall(const internal::FunctionTable::Function& function,
+                       const onnx::NodeProto& node, const std::string& name) {
+    const onnx::FunctionProto& proto = *function.proto;
+    if (depth_ == internal::kMaxNesting) {
+      return Invalid("functions are nested past the limit of ", internal::kMaxNesting, " levels");
+    }
+    if ((reading_.nodes_in_calls += proto.node_size() + 1) > kMaxNodesInCalls) {
+      return Invalid("the calls of functions pass the limit of ", kMaxNodesInCalls, " nodes");
+    }
+    if (node.input_size() > proto.input_size() || node.output_size() > proto.output_size()) {
+      return Invalid("it has more inputs or outputs than its function");
+    }
+    const internal::FunctionCall call(function, node, call_,
+                                      Text(name, "#", reading_.nodes_in_calls, "/"));
+    const absl::Cleanup leave = [this, outer = std::tuple(call_, opset_, depth_)] {
+      std::tie(call_, opset_, depth_) = outer;
+    };
+    call_ = &call;
+    ++depth_;
+    ALIQUOT_RETURN_IF_ERROR(ReadOpset(proto.opset_import()));
+    return AddNodes(proto.node());
+  }
+
+  absl::Status ReadOpset(
+      const google::protobuf::RepeatedPtrField<onnx::OperatorSetIdProto>& opsets) {
+    for (const onnx::OperatorSetIdProto& opset : opsets) {
       if (!IsOnnxDomain(opset.domain())) continue;
       if (opset.version() < 1 || opset.version() > internal::kNewestOpset) {
         return Unsupported("opset ", opset.version(), " is not supported: the newest is ",
@@ -133,16 +173,46 @@ class Importer {
     return absl::OkStatus();
   }
 
-  ValueId Id(const std::string& name) {
+  std::string Renamed(const std::string& name) const {
+    return call_ != nullptr ? call_->Rename(name) : name;
+  }
+  ValueId Id(const std::string& name) { return IdOfRenamed(Renamed(name)); }
+
+  ValueId IdOfRenamed(const std::string& name) {
     if (name.empty()) return kNoValue;
     const auto [entry, is_new] = ids_.try_emplace(name);
     if (is_new) entry->second = graph_.AddValue(name);
     return entry->second;
   }
 
-  bool IsConstant(const std::string& name) {
+  // The value in the form that the file declares, for a node of this op.
+  absl::StatusOr<ValueId> Read(const std::string& name, const std::string& reader) {
     const ValueId id = Id(name);
-    return id != kNoValue && graph_.values[id].constant;
+    const auto compact = reading_.compact.find(Renamed(name));
+    if (compact == reading_.compact.end()) return id;
+    const onnx::TensorProto& proto = *compact->second;
+    const auto add = [&](const char* op, std::vector<ValueId> inputs, Attributes attributes = {}) {
+      return graph_.AddNode(op, std::move(inputs), std::move(attributes),
+                            Text(name, "#", graph_.nodes.size()));
+    };
+    if (!internal::HasNibbles(proto.data_type())) return add("Cast", {id}, {{"to", 1}});
+    if (reader != "Cast" && !reader.ends_with("DequantizeLinear") &&
+        !reader.ends_with(".GatherBlockQuantized")) {
+      return Unsupported("'", name, "' has the element type ",
+                         internal::OnnxTypeName(proto.data_type()),
+                         ", which only Cast, DequantizeLinear and GatherBlockQuantized can read");
+    }
+    const ValueId codes = add("_UnpackNibbles", {id},
+                              {{"signed", int64_t{proto.data_type() == internal::kOnnxInt4}}});
+    const Ints dims(proto.dims().begin(), proto.dims().end());
+    if (!dims.empty() && dims.back() % 2 == 0) return codes;
+    ALIQUOT_ASSIGN_OR_RETURN(Tensor start, Tensor::FromValues<int64_t>({1}, {0}));
+    ALIQUOT_ASSIGN_OR_RETURN(
+        Tensor end, Tensor::FromValues<int64_t>({1}, {Shape(dims.begin(), dims.end()).elements()}));
+    ALIQUOT_ASSIGN_OR_RETURN(Tensor shape, Tensor::FromValues({std::ssize(dims)}, dims));
+    const ValueId meant = add(
+        "Slice", {codes, graph_.AddConstant(std::move(start)), graph_.AddConstant(std::move(end))});
+    return add("Reshape", {meant, graph_.AddConstant(std::move(shape))}, {{"allowzero", 1}});
   }
 
   absl::Status Define(ValueId id, absl::StatusOr<Tensor> tensor) {
@@ -156,11 +226,28 @@ class Importer {
   }
 
   // Some exporters write a tied table a second time, transposed. That one is never read in.
-  absl::Status AddInitializer(const onnx::TensorProto& proto, bool may_transpose) {
+  absl::Status AddInitializer(const onnx::TensorProto& proto, bool must_be_plain) {
+    const std::string name = Renamed(proto.name());
+    const ValueId id = IdOfRenamed(name);
+    if (internal::HasNibbles(proto.data_type()) && !must_be_plain) {
+      reading_.compact[name] = &proto;
+      return Define(id, file_.LoadNibbles(proto));
+    }
+    const bool is_weight = !must_be_plain && call_ == nullptr;
+    const bool is_large_matrix = proto.dims_size() == 2 && proto.dims(1) > 0 &&
+                                 proto.dims(0) >= kLeastNarrowedElements / proto.dims(1);
     bool transposed = false;
-    ALIQUOT_ASSIGN_OR_RETURN(
-        Tensor tensor, file_.Load(proto, {.transposed = may_transpose ? &transposed : nullptr}));
-    const ValueId id = Id(proto.name());
+    const internal::Leeway leeway = {
+        .transposed = is_weight && reading_.uses.factors.contains(name) ? &transposed : nullptr,
+        .narrow = is_weight && is_large_matrix && reading_.options.narrows &&
+                  reading_.uses.narrowable.contains(name)};
+    ALIQUOT_ASSIGN_OR_RETURN(Tensor tensor, file_.Load(proto, leeway));
+    reading_.compact.erase(name);  // Another body may have had this name.
+    if (static_cast<int>(tensor.dtype()) != proto.data_type()) {
+      reading_.compact[name] = &proto;
+      if (reading_.narrowed.insert(tensor.raw()).second)
+        reading_.notes.narrowed_bytes += tensor.bytes();
+    }
     if (!transposed) return Define(id, std::move(tensor));
     graph_.nodes.push_back({.op = "Transpose",
                             .inputs = {graph_.AddConstant(std::move(tensor))},
@@ -171,13 +258,27 @@ class Importer {
 
   // An initializer that is also an input is that input's default. Some exporters list every weight
   // that way, though, and weights have to be constants to be folded and packed.
-  bool InputsHaveDefaults() {
-    const auto is_weight = [&](const onnx::ValueInfoProto& input) {
-      return IsConstant(input.name()) &&
-             graph_.values[Id(input.name())].constant.bytes() > kMaxDefaultBytes;
-    };
-    return model_.ir_version() >= kIrWithDefaults &&
-           std::ranges::none_of(model_.graph().input(), is_weight);
+  // So if any is large, this gives just those that the caller will feed.
+  std::set<std::string_view> OpenDefaults() {
+    if (model_.ir_version() < kIrWithDefaults) return {};
+    std::set<std::string_view> inputs, open;
+    for (const onnx::ValueInfoProto& input : model_.graph().input()) inputs.insert(input.name());
+    std::vector<DeclaredOutput> defaults;
+    bool has_weights = false;
+    for (const onnx::TensorProto& tensor : model_.graph().initializer()) {
+      if (!inputs.contains(tensor.name())) continue;
+      const absl::StatusOr<DType> dtype = internal::DTypeFromOnnx(tensor.data_type());
+      if (!dtype.ok()) continue;
+      const Shape shape(tensor.dims().begin(), tensor.dims().end());
+      has_weights |= ByteSize(*dtype, shape).value_or(0) > kMaxDefaultBytes;
+      open.insert(tensor.name());
+      if (std::ranges::count(reading_.options.feeds, tensor.name()) == 0)
+        defaults.push_back({tensor.name(), *dtype, shape});
+    }
+    if (!has_weights) return open;
+    for (const DeclaredOutput& each : defaults) open.erase(each.name);
+    reading_.notes.folded_defaults = std::move(defaults);
+    return open;
   }
 
   absl::Status AddInput(const onnx::ValueInfoProto& proto) {
@@ -259,18 +360,20 @@ class Importer {
       const auto attribute = std::ranges::find(proto.attribute(), key, &AttributeProto::name);
       if (attribute == proto.attribute().end() || !attribute->has_g())
         return Invalid("it needs the graph '", key, "'");
-      Importer& body = bodies.emplace_back(file_, model_, opset_, depth_ + 1);
+      Importer& body = bodies.emplace_back(reading_, opset_, depth_ + 1, call_);
+      const auto outside = reading_.compact;  // Its own names end with it.
       ALIQUOT_RETURN_IF_ERROR(Annotate(body.ReadGraph(attribute->g()), key));
+      reading_.compact = outside;
       std::ranges::move(body.FreeNames(), std::inserter(captured, captured.end()));
     }
-    for (const std::string& name : captured) node.inputs.push_back(Id(name));
+    for (const std::string& name : captured) node.inputs.push_back(IdOfRenamed(name));
     node.attributes.Set("captured", std::ssize(captured));
     for (Importer& body : bodies) {
       const std::vector<std::string> free = body.FreeNames();
       const std::set<std::string> used(free.begin(), free.end());
       for (const std::string& name : captured) {
         body.graph_.inputs.push_back(
-            {used.contains(name) ? body.Id(name) : body.graph_.AddValue(name)});
+            {used.contains(name) ? body.IdOfRenamed(name) : body.graph_.AddValue(name)});
       }
       node.bodies.push_back(std::make_shared<const Graph>(std::move(body.graph_)));
     }
@@ -279,7 +382,9 @@ class Importer {
 
   absl::Status AddNode(const onnx::NodeProto& proto, const std::string& name) {
     Node node{.op = OpName(proto), .name = name};
-    for (const std::string& input : proto.input()) node.inputs.push_back(Id(input));
+    for (const std::string& input : proto.input()) {
+      ALIQUOT_ASSIGN_OR_RETURN(node.inputs.emplace_back(), Read(input, node.op));
+    }
     for (const std::string& output : proto.output()) node.outputs.push_back(Id(output));
     while (!node.inputs.empty() && node.inputs.back() == kNoValue) node.inputs.pop_back();
     if (node.op == "If" || node.op == "Loop" || node.op == "Scan")
@@ -292,7 +397,9 @@ class Importer {
       if (node.attributes.Find(key) != nullptr) {
         return Invalid("the attribute '", key, "' is given twice");
       }
-      absl::StatusOr<Attribute> value = Convert(attribute);
+      const AttributeProto* given = call_ != nullptr ? call_->Resolve(attribute) : &attribute;
+      if (given == nullptr) continue;
+      absl::StatusOr<Attribute> value = Convert(*given);
       if (!value.ok()) return Annotate(value.status(), "attribute '", key, "'");
       node.attributes.Set(key, *std::move(value));
     }
@@ -308,22 +415,19 @@ class Importer {
     return internal::AddUpgraded(graph_, std::move(node), opset_);
   }
 
-  ProtoFile& file_;
-  const onnx::ModelProto& model_;
+  ModelReading& reading_;
+  ProtoFile& file_ = reading_.file;
+  const onnx::ModelProto& model_ = reading_.model;
   int opset_;
-  int depth_;  // Of the graph, among bodies.
+  int depth_;                           // Among bodies and calls.
+  const internal::FunctionCall* call_;  // Whose function is being read, if any.
   Graph graph_;
   std::unordered_map<std::string, ValueId> ids_;
 };
 
 // A refusal here comes before the runtime can list the missing ops, so it lists them too.
-absl::Status WithMissingOps(const absl::Status& refusal, const onnx::GraphProto& graph) {
-  std::set<std::string> missing;
-  for (const onnx::NodeProto& node : graph.node()) {
-    const std::string op = OpName(node);
-    if (op != "Constant" && op != "Upsample" && internal::IsMissingOp(op)) missing.insert(op);
-  }
-  const absl::Status listed = internal::RefuseOps(missing);
+absl::Status WithMissingOps(const absl::Status& refusal, const onnx::ModelProto& model) {
+  const absl::Status listed = internal::RefuseOps(internal::MissingOps(model));
   if (listed.ok()) return refusal;
   return Unsupported(listed.message(), "; ", refusal.message());
 }
@@ -387,12 +491,14 @@ absl::StatusOr<Graph> internal::ReadOnnxGraph(ModelSource& source, const ImportO
   ProtoFile file(source, *options.allocator);
   onnx::ModelProto model;
   ALIQUOT_RETURN_IF_ERROR(file.Parse(model));
-  absl::StatusOr<Graph> graph = Importer(file, model).Import();
-  if (absl::IsUnimplemented(graph.status())) return WithMissingOps(graph.status(), model.graph());
+  ModelReading reading{file, model, options};
+  absl::StatusOr<Graph> graph = Importer(reading).Import();
+  if (absl::IsUnimplemented(graph.status())) return WithMissingOps(graph.status(), model);
   ALIQUOT_RETURN_IF_ERROR(graph.status());
   ALIQUOT_RETURN_IF_ERROR(CheckFeedsAreInputs(*graph, options.feeds));
   ALIQUOT_RETURN_IF_ERROR(ChooseOutputs(*graph, options.fetches));
   DescribeModel(model, *graph);
+  if (options.notes != nullptr) *options.notes = std::move(reading.notes);
   return graph;
 }
 

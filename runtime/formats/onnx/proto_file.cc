@@ -11,6 +11,7 @@
 #include "aliquot/allocator/status.h"
 #include "runtime/formats/file_stream.h"
 #include "runtime/formats/model_file.h"
+#include "runtime/graph/missing_ops.h"
 
 namespace aliquot::internal {
 namespace {
@@ -220,7 +221,7 @@ absl::StatusOr<DType> DTypeFromOnnx(int64_t number) {
   }
   if (number == TensorProto::UNDEFINED) return Invalid("it has no element type");
   if (number == TensorProto::STRING) return Unsupported("strings are not supported");
-  return Unsupported("ONNX's element type ", number, " is not supported");
+  return Unsupported("the element type ", OnnxTypeName(number), " is not supported here");
 }
 
 absl::StatusOr<uint64_t> SealOnnxModel(ModelSource& source) {
@@ -244,9 +245,21 @@ absl::Status ProtoFile::Parse(TensorProto& tensor) {
 }
 
 absl::StatusOr<Tensor> ProtoFile::Load(const TensorProto& proto, Leeway leeway) {
-  if (proto.has_segment()) return Unsupported("tensors in segments are not supported");
   ALIQUOT_ASSIGN_OR_RETURN(const DType dtype, DTypeFromOnnx(proto.data_type()));
-  const Shape shape(proto.dims().begin(), proto.dims().end());
+  return LoadAs(proto, dtype, Shape(proto.dims().begin(), proto.dims().end()), leeway);
+}
+
+absl::StatusOr<Tensor> ProtoFile::LoadNibbles(const TensorProto& proto) {
+  Shape shape(proto.dims().begin(), proto.dims().end());
+  ALIQUOT_RETURN_IF_ERROR(ByteSize(DType::kUint8, shape).status());
+  if (shape.empty() || shape.back() % 2 != 0) shape = {shape.elements() + 1};
+  shape.back() /= 2;
+  return LoadAs(proto, DType::kUint8, shape, {});
+}
+
+absl::StatusOr<Tensor> ProtoFile::LoadAs(const TensorProto& proto, DType dtype, const Shape& shape,
+                                         Leeway leeway) {
+  if (proto.has_segment()) return Unsupported("tensors in segments are not supported");
   ALIQUOT_ASSIGN_OR_RETURN(const size_t bytes, ByteSize(dtype, shape));
   if (proto.data_location() == TensorProto::EXTERNAL) {
     return LoadExternal(proto, dtype, shape, bytes, leeway);

@@ -14,6 +14,10 @@ namespace aliquot::internal {
 // The type that ONNX gives this number, if tensors can have it.
 absl::StatusOr<DType> DTypeFromOnnx(int64_t number);
 
+// The numbers of uint4 and int4, which are newer than some distributions' ONNX.
+inline constexpr int kOnnxUint4 = 21, kOnnxInt4 = 22;
+constexpr bool HasNibbles(int64_t number) { return number == kOnnxUint4 || number == kOnnxInt4; }
+
 // Parsing leaves large values in the file, from where they go straight into tensors, so that a
 // weight is never in memory twice. Errors do not name the file.
 class ProtoFile {
@@ -28,6 +32,8 @@ class ProtoFile {
 
   // The values of a tensor in the parsed message, wherever they are kept.
   absl::StatusOr<Tensor> Load(const onnx::TensorProto& proto, Leeway leeway = {});
+  // The same for 4-bit elements, as uint8: in rows if the last size is even, and otherwise flat.
+  absl::StatusOr<Tensor> LoadNibbles(const onnx::TensorProto& proto);
 
  private:
   class Skimmer;
@@ -39,6 +45,8 @@ class ProtoFile {
     int bytes = 0;
   };
 
+  absl::StatusOr<Tensor> LoadAs(const onnx::TensorProto& proto, DType dtype, const Shape& shape,
+                                Leeway leeway);
   absl::StatusOr<Tensor> LoadExternal(const onnx::TensorProto& proto, DType dtype,
                                       const Shape& shape, size_t bytes, Leeway leeway);
 

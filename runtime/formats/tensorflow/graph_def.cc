@@ -4,6 +4,8 @@
 #include <cstring>
 
 #include <absl/strings/ascii.h>
+#include <google/protobuf/descriptor.pb.h>
+#include <google/protobuf/dynamic_message.h>
 #include <google/protobuf/io/tokenizer.h>
 #include <google/protobuf/text_format.h>
 
@@ -18,6 +20,9 @@ namespace def = graph_def;
 namespace protobuf = google::protobuf;
 
 constexpr int kMaxNesting = 64;
+constexpr uint8_t kGraphDefSchema[] = {
+#include "runtime/graph_def_schema.h"
+};
 
 class FirstError final : public protobuf::io::ErrorCollector {
  public:
@@ -57,13 +62,26 @@ std::vector<std::string> NumberNewerTypes(std::string& text) {
   return names;
 }
 
+// Text needs reflection, which the generated messages lack, so it goes through a dynamic one.
 absl::Status ParseText(protobuf::io::ZeroCopyInputStream& stream, def::GraphDef& graph) {
   FirstError error;
+  protobuf::FileDescriptorSet schema;
+  schema.ParseFromArray(kGraphDefSchema, sizeof kGraphDefSchema);
+  protobuf::DescriptorPool pool;
+  const protobuf::Descriptor* type =
+      pool.BuildFile(schema.file(0))->FindMessageTypeByName("GraphDef");
+  protobuf::DynamicMessageFactory factory;
+  std::unique_ptr<protobuf::Message> message(factory.GetPrototype(type)->New());
+
   protobuf::TextFormat::Parser parser;
   parser.RecordErrorsTo(&error);
   parser.AllowUnknownField(true);
   parser.SetRecursionLimit(kMaxNesting);
-  if (!parser.Parse(&stream, &graph)) error.status.Update(Invalid("it is not a text GraphDef"));
+  const bool parsed = parser.Parse(&stream, message.get());
+  const std::string bytes = parsed ? message->SerializeAsString() : "";
+  message.reset();
+  if (!parsed || !graph.ParseFromString(bytes))
+    error.status.Update(Invalid("it is not a text GraphDef"));
   return error.status;
 }
 

@@ -319,7 +319,7 @@ def writes_that_give_each_element_of_frames_one_value():
     for each in (frames, copy):
         each.relu_().copy_(each * 2).masked_fill_(each > 1, 3).clamp_(max=2)
         each[each == 0] = 5
-        each.t_().unsqueeze_(0).detach_()
+        each.t_().unsqueeze_(0)
     assert torch.equal(frames, copy)
     torch.ones(4).expand(3, 4).zero_().fill_(2)
     torch.ones(16).unfold(0, 4, 4).sin_()

@@ -8,7 +8,7 @@ with the default options, with prefer="memory", and under a memory limit; some a
 shapes, with a state, or from a cache of weights. A result is wrong if it differs from ONNX
 Runtime's by much more than rounding noise explains, and onnx.reference does not side with aliquot.
 Each failure is cut down to a few nodes, printed, and saved in DIR. The exit status is 1 if there
-was one. Set ONEDNN_MAX_CPU_ISA=AVX2 or SSE41 for the other block size.
+was one. Set ALIQUOT_MAX_TARGET for the other block sizes.
 """
 
 import argparse

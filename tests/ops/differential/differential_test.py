@@ -7,18 +7,18 @@ import sys
 from pathlib import Path
 
 import pytest
+from targets import TARGETS
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="the package needs Python 3.11")
-@pytest.mark.parametrize(
-    ("isa", "first", "count"), [("ALL", 0, 100), ("AVX2", 100, 40), ("SSE41", 140, 40)]
-)
-def test_random_graphs_match_onnx_runtime(isa, first, count):
+@pytest.mark.parametrize("target", TARGETS)
+def test_random_graphs_match_onnx_runtime(target):
+    count = 100
+    first = count * TARGETS.index(target)
     package = Path(os.environ["ALIQUOT_COMMAND"]).resolve().with_name("python")
     done = subprocess.run(
         [sys.executable, Path(__file__).with_name("compare.py"), str(first), str(count)],
-        env=os.environ
-        | {"PYTHONPATH": str(package), "ONEDNN_MAX_CPU_ISA": isa, "OMP_WAIT_POLICY": "passive"},
+        env=os.environ | {"PYTHONPATH": str(package), "ALIQUOT_MAX_TARGET": target},
         capture_output=True,
         text=True,
     )

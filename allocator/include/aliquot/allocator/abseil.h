@@ -4,8 +4,10 @@
 
 #include <absl/base/config.h>
 
-#include "aliquot_abseil_release.h"  // The build writes it.
-
+// The build writes it, and installs it beside this file.
+#if __has_include("aliquot_abseil_release.h")
+#include "aliquot_abseil_release.h"
 #if ABSL_LTS_RELEASE_VERSION + 0 != ALIQUOT_ABSEIL_RELEASE
 #error "aliquot was built with another Abseil. Use that release, rebuild aliquot, or use its C API."
+#endif
 #endif

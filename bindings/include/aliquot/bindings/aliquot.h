@@ -1,4 +1,4 @@
-// The C interface: arenas, scopes and the planner. Link `aliquot-c`.
+// The C interface: arenas, scopes and the planner. Link `aliquot-c`. Models are in model.h.
 //
 // A function that can fail returns a status or null, and aliquot_last_error() then says why. Every
 // function may be called from any thread, but a handle must not be used once it is being destroyed.
@@ -16,6 +16,8 @@ typedef enum aliquot_status {
   ALIQUOT_OK = 0,
   ALIQUOT_INVALID_ARGUMENT = 1,
   ALIQUOT_OUT_OF_MEMORY = 2,
+  ALIQUOT_UNSUPPORTED = 3,
+  ALIQUOT_CANCELLED = 4,
 } aliquot_status;
 
 // Why this thread's last failed call failed. Valid until its next failure.

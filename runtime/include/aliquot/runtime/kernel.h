@@ -68,10 +68,6 @@ class KernelContext {
 
   int threads() const;
 
-  // Covers the first axis of OpDef::parted_inputs in order: in one call, unless they are weights
-  // that the window cannot hold at once.
-  void ReadInParts(absl::FunctionRef<void(int64_t begin, int64_t end)> read);
-
  private:
   friend class internal::Step;
   KernelContext(internal::Step& step, const internal::Instruction& instruction)
@@ -229,10 +225,8 @@ struct OpDef {
   bool (*accumulating_cut)(CutContext&) = nullptr;
   // It runs its first body if input 0 is true, and otherwise its second, on the other inputs.
   bool chooses_body = false;
-  // Inputs with equal first axes that the kernel reads only within ReadInParts, so that a window of
-  // weights need not hold them whole. If it `gathers`, it reads only some of their rows.
+  // The kernel admits these to the window of weights itself, a part at a time.
   std::vector<int> parted_inputs;
-  bool gathers = false;
   // Output 0 is input 0 with some elements changed, of which the kernel tells the state first.
   bool updates_in_place = false;
   // Its outputs depend on the step's state, so it is never folded. It may be pruned and repeated.

@@ -1,17 +1,16 @@
 // A task makes a band of rows of a few blocks of channels. It goes through the weights in slices
 // that stay in the cache while all its pixels go past them. The band is cut into rectangles within
 // which the padding hides the same taps, so that nothing is tested or multiplied for the padding.
-#include "ops/convolution/direct.h"
-
 #include <algorithm>
 
 #include <absl/container/inlined_vector.h>
 
+#include "kernels/convolution/convolution.h"
 #include "kernels/convolution/tile.h"
+#include "kernels/sizes.h"
 #include "kernels/threads.h"
-#include "ops/prepare/support.h"
 
-namespace aliquot::ops::dnn {
+namespace aliquot::ops {
 namespace {
 
 // A band's source and output stay in the cache, unless that leaves too few pixels for its weights.
@@ -31,7 +30,7 @@ struct Stretch {
 };
 using Stretches = absl::InlinedVector<Stretch, 8>;
 
-Stretches StretchesAlong(const Problem& problem, int axis) {
+Stretches StretchesAlong(const Convolution& problem, int axis) {
   const Window& window = problem.window;
   Stretches stretches;
   for (int64_t at = 0; at < window.output[axis]; ++at) {
@@ -53,7 +52,7 @@ Stretches StretchesAlong(const Problem& problem, int axis) {
 // One call of a convolution, with all that follows from its sizes.
 class DirectRun {
  public:
-  DirectRun(const Problem& problem, const float* x, const float* w, const float* bias, float* y)
+  DirectRun(const Convolution& problem, const float* x, const float* w, const float* bias, float* y)
       : problem_(problem), x_(x), w_(w), bias_(bias), y_(y) {}
 
   void Run() const {
@@ -177,7 +176,7 @@ class DirectRun {
                coordinate(1, columns.first, columns.first_tap) * x_pixel_;
   }
 
-  const Problem& problem_;
+  const Convolution& problem_;
   const float* const x_;
   const float* const w_;
   const float* const bias_;
@@ -185,17 +184,17 @@ class DirectRun {
   const Window& window_ = problem_.window;
   const Stretches row_stretches_ = StretchesAlong(problem_, 0);
   const Stretches column_stretches_ = StretchesAlong(problem_, 1);
-  const bool plain_ = problem_.form == Form::kFirstConv;
-  const bool depthwise_ = problem_.form == Form::kDepthwiseConv;
+  const bool plain_ = problem_.form == Convolution::kFirst;
+  const bool depthwise_ = problem_.form == Convolution::kDepthwise;
   const int64_t groups_ = depthwise_ ? 1 : problem_.groups;
-  const int64_t lanes_ = simd::ConvolutionLanes();
+  const int64_t lanes_ = BlockSize();
   const int64_t taps_ = window_.kernel[0] * window_.kernel[1];
   // Distances in the source, whose planes are channels if it is plain and blocks if not.
   const int64_t x_pixel_ = plain_ ? 1 : lanes_;
   const int64_t x_row_ = problem_.size[1] * x_pixel_;
   const int64_t x_plane_ = problem_.size[0] * x_row_;
   const int64_t most_blocks_ =
-      depthwise_ ? CeilDiv(kElementsInDepthwiseTask, x_plane_) : simd::ConvolutionBlocks();
+      depthwise_ ? CeilDiv(kElementsInDepthwiseTask, x_plane_) : CurrentTarget().tile_vectors;
   const int64_t planes_ =
       depthwise_ ? 1 : problem_.inputs / groups_ / x_pixel_;  // For each output.
   const int64_t terms_in_run_ = depthwise_ ? 1 : x_pixel_;
@@ -208,25 +207,10 @@ class DirectRun {
       CeilDiv(planes_, CeilDiv(planes_ * terms_in_run_ * taps_, kTermsInSlice));
 };
 
-class DirectPrimitive final : public Primitive {
- public:
-  explicit DirectPrimitive(Problem problem) : problem_(std::move(problem)) {}
-
-  size_t scratch_bytes() const override { return 0; }
-
-  void Run(const float* source, const float* weights, const float* bias, float* destination,
-           std::byte* /*scratch*/) const override {
-    DirectRun(problem_, source, weights, bias, destination).Run();
-  }
-
- private:
-  const Problem problem_;
-};
-
 }  // namespace
 
-std::shared_ptr<const Primitive> DirectConvolution(const Problem& problem) {
-  return std::make_shared<DirectPrimitive>(problem);
+void ConvolveDirectly(const Convolution& problem, const ConvolutionOperands& operands) {
+  DirectRun(problem, operands.x, operands.w, operands.bias, operands.y).Run();
 }
 
-}  // namespace aliquot::ops::dnn
+}  // namespace aliquot::ops

@@ -1,2 +1,0 @@
-runtime_sources += files(
-)
