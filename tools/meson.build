@@ -14,6 +14,7 @@ command_sources = files(
   'session.cc',
   'state_steps.cc',
   'trace/advice.cc',
+  'trace/checkpoints.cc',
   'trace/arena_estimate.cc',
   'trace/growth.cc',
   'trace/import/cuda_snapshot.cc',

@@ -324,6 +324,8 @@ BestFit::Placement ArenaCore::Place(Space space, size_t bytes, size_t alignment,
   Residency residency = settings_.frugal && !large ? Residency::kAsFound : Residency::kResident;
   BestFit::Placement placed;
   try {
+    if (forecasts_ && large && !could_be_resident && bytes >= 4 * kHugePageBytes)
+      forecast_.Foreclose();
     if (forecasts_ && large && !forecast_.Trusts(bytes, zeros)) {
       residency = wish == Wish::kHugePages ? Residency::kUntouchedHuge : Residency::kUntouched;
     }

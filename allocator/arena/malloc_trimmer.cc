@@ -17,6 +17,9 @@ void MallocTrimmer::NoteGrowth(size_t bytes) {
   if (const size_t last = trimmed_at_; expected <= last + last / 16) return;
   trimmed_at_ = expected;
   malloc_trim(0);
+  const auto heap = mallinfo2();
+  has_small_holes_ = heap.fordblks > std::max(resident / 32, 4 * kHugePageBytes) &&
+                     heap.fordblks < heap.ordblks * kSmallHoleBytes;
 }
 
 }  // namespace aliquot::internal

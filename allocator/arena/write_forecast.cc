@@ -132,6 +132,26 @@ void WriteForecast::NoteTrusted(AddressRange block, bool zeros) {
     std::fill_n(reinterpret_cast<uint64_t*>(SampleOf(block, i, bytes)), bytes / sizeof(uint64_t),
                 MarkFor(zeros));
   }
+  // Zeros are written after this, so nothing would be left to take back.
+  if (zeros || block.size() <= kMallocKeepsBytes) return;
+  const AddressRange pages = block.Inner(kHugePageBytes);
+  OfferPages(pages.data(), pages.size());
+  debts_.back().is_offered = true;
+}
+
+void WriteForecast::Foreclose() {
+  for (Block& debt : debts_) {
+    if (!std::exchange(debt.is_offered, false)) continue;
+    const size_t part = debt.range.size() / kSamples;
+    for (size_t i = 0; i < kSamples; ++i) {
+      const size_t bytes = MarkBytesFor(false);
+      if (DiffersFrom(kUnwrittenMark, SampleOf(debt.range, i, bytes), bytes)) continue;
+      const uintptr_t begin = debt.range.begin + i * part;
+      const AddressRange pages = AddressRange{begin, begin + part}.Inner(kHugePageBytes);
+      ReclaimOfferedPages(pages.data(), pages.size());
+      ClassOf(debt).credit = ClassOf(debt).streak = 0;
+    }
+  }
 }
 
 void WriteForecast::NoteDenied(AddressRange block, bool zeros, bool is_trial) {

@@ -13,7 +13,7 @@
 namespace aliquot::internal {
 
 // Resident memory saves a block its page faults, but is wasted on one that stays unwritten, and
-// cannot be taken back while that lives. So it is lent on credit. A block that gets it is marked at
+// is dear to take back while that lives. So it is lent on credit. A block that gets it is marked at
 // a few places, and is a debt of its size class until the marks are overwritten. A class earns
 // credit by trials: blocks that were denied it, though there was some to spare, and were written.
 //
@@ -26,6 +26,9 @@ class WriteForecast {
   // One of these follows, unless there was no room.
   void NoteTrusted(AddressRange block, bool zeros);
   void NoteDenied(AddressRange block, bool zeros, bool is_trial);
+
+  // Takes back the memory that large debts have left unwritten, since the arena has to grow.
+  void Foreclose();
 
   // For a block that is being freed. False if it has too little memory behind it to be worth
   // keeping.
@@ -47,6 +50,7 @@ class WriteForecast {
     bool zeros;
     uint64_t birth;
     bool overdue = false;
+    bool is_offered = false;  // Its pages can be taken back until they are written.
   };
 
   SizeClass& ClassOf(size_t bytes, bool zeros);

@@ -97,6 +97,10 @@ void PurgePages(void* pages, size_t bytes) {
   MapAnew(pages, bytes, kReadWrite);
 }
 
+void OfferPages(void* pages, size_t bytes) { madvise(pages, bytes, MADV_FREE); }
+
+void ReclaimOfferedPages(void* pages, size_t bytes) { madvise(pages, bytes, MADV_PAGEOUT); }
+
 void RenewAsHugePages(void* pages, size_t bytes) {
   PurgePages(pages, bytes);
   // Before Linux 6.14 a purge leaves a table of small pages in the huge page's way.

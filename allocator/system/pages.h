@@ -38,6 +38,11 @@ void AdviseHugePages(void* pages, size_t bytes, bool wanted = true);
 // Gives the memory back but keeps the addresses, which then read as zeros.
 void PurgePages(void* pages, size_t bytes);
 
+// Lets ReclaimOfferedPages purge those of these pages that are not written from now on.
+void OfferPages(void* pages, size_t bytes);
+// Safe while other threads write to them. Where there is swap, written pages may go there.
+void ReclaimOfferedPages(void* pages, size_t bytes);
+
 // Purges whole huge pages, so that each is backed by one when it is next touched.
 void RenewAsHugePages(void* pages, size_t bytes);
 

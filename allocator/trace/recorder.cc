@@ -133,6 +133,8 @@ class TraceRecorder::State {
     error_ = 0;
     writes_through_ = true;
     awaits_child_file_ = recording;
+    pooled_ =
+        std::max<int64_t>(pooled_ - static_cast<int64_t>(live_), 0);  // Those are the parent's.
     live_ = written_peak_ = measured_peak_ = 0;
     measured_at_ = 0;
   }

@@ -23,7 +23,9 @@ void* NumpyMalloc(void* /*context*/, size_t bytes) {
   // NumPy's own allocator asks for huge pages from this size on.
   const auto wish = bytes >= size_t{4} << 20 ? internal::Wish::kHugePages : internal::Wish::kNone;
   void* block = nullptr;
-  if (memory.Allocate(bytes, internal::kTinyAlignment, wish, &block)) return block;
+  if (!memory.LeavesToMalloc(bytes) &&
+      memory.Allocate(bytes, internal::kTinyAlignment, wish, &block))
+    return block;
   return numpy_own->malloc(numpy_own->context, bytes);
 }
 
@@ -31,7 +33,8 @@ void* NumpyCalloc(void* /*context*/, size_t count, size_t size) {
   size_t bytes = 0;
   if (__builtin_mul_overflow(count, size, &bytes)) return nullptr;
   void* block = nullptr;
-  if (memory.Allocate(bytes, internal::kTinyAlignment, internal::Wish::kZeros, &block))
+  if (!memory.LeavesToMalloc(bytes) &&
+      memory.Allocate(bytes, internal::kTinyAlignment, internal::Wish::kZeros, &block))
     return block;
   return numpy_own->calloc(numpy_own->context, count, size);
 }

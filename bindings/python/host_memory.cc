@@ -96,6 +96,7 @@ absl::Status HostMemory::Install(size_t limit, const std::optional<std::string>&
   next->for_models.allocator = next->outermost;
   next->arena->RestartStats();
   checking_ = check;
+  sees_every_block_ = limit != SIZE_MAX || trace || check;
   if (settings.in_size_map) direct_ = next->arena;
   installed_ = installations_.emplace_back(std::move(next))->outermost;
   return absl::OkStatus();

@@ -38,6 +38,11 @@ class HostMemory {
     return AllocateInFull(bytes, alignment, wish, block);
   }
 
+  // Whether malloc should give such a block. Never if it would escape a limit, a trace or a check.
+  bool LeavesToMalloc(size_t bytes) const {
+    return internal::MallocTrimmer::HasHolesFor(bytes) && !sees_every_block_;
+  }
+
   // For a host that has no other allocator to turn to.
   void* AllocateEvenIfUninstalled(size_t bytes);
 
@@ -88,6 +93,7 @@ class HostMemory {
   std::atomic<Allocator*> installed_ = nullptr;
   std::atomic<internal::HostArena*> direct_ = nullptr;  // The same, if it is a bare arena.
   std::atomic<bool> checking_ = false;
+  std::atomic<bool> sees_every_block_ = false;
   internal::BlockTable table_;  // Of the blocks that did not come from `direct_`.
   std::map<internal::ArenaSettings, internal::HostArena> arenas_;
   std::vector<std::unique_ptr<Installation>> installations_;

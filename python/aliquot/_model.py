@@ -90,11 +90,12 @@ def _buffers(out: Mapping[str, NDArray[Any]], names: Sequence[str]) -> list[NDAr
 class Model:
     """An ONNX model or a TensorFlow GraphDef (.pb, .pbtxt), which many threads may run at once.
 
-    `path` may also be the bytes of an ONNX file, which are not kept. `fetch` names other outputs than the graph's, and `feed` the tensors of a GraphDef that are to
-    be inputs. The rest are the options of ``aliquot run``. Raises OSError if the file cannot be
-    opened, ValueError if it is malformed, and NotImplementedError if it needs what aliquot lacks.
-    A model that is made while aliquot is installed takes its memory from that installation, and
-    gives its arena back after each step.
+    `path` may also be the bytes of an ONNX file, which are not kept. `fetch` names other outputs
+    than the graph's, and `feed` the tensors of a GraphDef that are to be inputs. The rest are the
+    options of ``aliquot run``. Raises OSError if the file cannot be opened, ValueError if it is
+    malformed, and NotImplementedError if it needs what aliquot lacks. A model that is made while
+    aliquot is installed takes its memory from that installation, and gives its arena back after
+    each step.
     """
 
     inputs: tuple[Input, ...]

@@ -16,6 +16,8 @@
 
 #include "allocator/arena/block_table.h"
 #include "allocator/arena/host_arena.h"
+#include "allocator/arena/write_forecast.h"
+#include "allocator/system/pages.h"
 
 namespace aliquot {
 namespace {
@@ -283,6 +285,51 @@ TEST_F(DecayTest, SoDoesALoopOfLongOps) {
 
 TEST_F(DecayTest, AProgramThatOnlyComputesGivesThemBack) {
   EXPECT_EQ(Step(Milliseconds(2100), Meanwhile::kComputes), 8 * kMebibyte);
+}
+
+// A program that takes blocks of one size, each from pages of the test's own.
+class WriteForecastTest : public testing::Test {
+ protected:
+  static constexpr size_t kBytes = 8 * kMebibyte;
+
+  ~WriteForecastTest() override {
+    for (void* block : blocks_) internal::UnmapPages(block, kBytes);
+  }
+
+  // Says whether it was trusted.
+  bool Take(bool writes, size_t bytes = kBytes) {
+    const bool trusted = forecast_.Trusts(bytes, /*zeros=*/false);
+    void* const block = blocks_.emplace_back(internal::MapPages(kBytes, internal::kHugePageBytes));
+    const auto begin = reinterpret_cast<uintptr_t>(block);
+    trusted ? forecast_.NoteTrusted({begin, begin + bytes}, false)
+            : forecast_.NoteDenied({begin, begin + bytes}, false, true);
+    if (writes) std::memset(block, 1, bytes);
+    return trusted;
+  }
+
+  bool FreeLast() { return forecast_.Retire(reinterpret_cast<uintptr_t>(blocks_.back())); }
+
+ private:
+  internal::WriteForecast forecast_;
+  std::vector<void*> blocks_;
+};
+
+TEST_F(WriteForecastTest, TrustsASizeOnceABlockOfItWasWritten) {
+  EXPECT_FALSE(Take(/*writes=*/true));
+  EXPECT_TRUE(FreeLast());
+  for (int i = 0; i < 3; ++i) EXPECT_TRUE(Take(true)) << i;
+}
+
+TEST_F(WriteForecastTest, LendsNoMoreWhileABlockStaysUnwritten) {
+  Take(/*writes=*/true);
+  EXPECT_TRUE(Take(false));
+  for (int i = 0; i < 3; ++i) EXPECT_FALSE(Take(false)) << i;
+  EXPECT_FALSE(FreeLast());  // It has no memory to keep.
+}
+
+TEST_F(WriteForecastTest, LendsALittleWithoutCredit) {
+  for (int i = 0; i < 4; ++i) EXPECT_TRUE(Take(/*writes=*/false, kMebibyte)) << i;
+  EXPECT_FALSE(Take(false, kMebibyte));
 }
 
 }  // namespace

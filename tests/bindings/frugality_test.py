@@ -39,6 +39,30 @@ def test_awkward_and_seeded_habits_stay_near_glibc(build):
     compare_habits(build, *names, "arrays", "idle", "--scale=0.15")
 
 
+@pytest.mark.parametrize(
+    "habit",
+    [
+        """
+        for _ in range(5): ones(120)
+        mostly_unwritten = np.empty(120 << 20, np.uint8)
+        mostly_unwritten[: 1 << 20] = 7
+        work = ones(120)
+        assert (mostly_unwritten[: 1 << 20] == 7).all()
+        """,
+        """
+        records = [bytes(2000) + b"x" for _ in range(100_000)]
+        for i in np.random.default_rng(0).permutation(len(records)):
+            records[i] = np.frombuffer(records[i], np.uint8).copy()
+        """,
+    ],
+    ids=["an unwritten buffer", "records that become arrays"],
+)
+def test_memory_that_glibc_would_reuse_or_never_touch_is_not_added(script, habit):
+    source = textwrap.dedent(habit) + "print(mebibytes('VmHWM'))"
+    ours, glibc = (int(script(source, hooked=each).stdout) for each in (True, False))
+    assert ours < 1.1 * glibc + 24
+
+
 def forbid_moving_pages():
     """Makes `mremap` refuse MREMAP_DONTUNMAP, as Linux before 5.7 does, in this process."""
     load, if_equal, if_set, answer = 0x20, 0x15, 0x45, 0x06

@@ -147,7 +147,7 @@ def test_a_step_that_only_the_real_one_takes_falls_back(tmp_path):
 
 def test_terminate_stops_a_run_and_the_session_goes_on(tmp_path):
     text = """(int64 n, float[1, 4] x) => (float[1, 4] y) {
-        y = Loop(n, "", x) <body = turn (int64 i, bool go, float[1, 4] u) => (bool on, float[1, 4] v) {
+        y = Loop(n, "", x) <body = turn (int64 i, bool go, float[] u) => (bool on, float[] v) {
             on = Identity(go)
             v = Neg(u)
         }>
@@ -173,7 +173,8 @@ PROGRAM = """
 
     if __name__ == "__main__":
         use(sys.argv[1], (500, 4))
-        worker = multiprocessing.get_context("spawn").Process(target=use, args=["list.onnx", (2, 2)])
+        spawn = multiprocessing.get_context("spawn")
+        worker = spawn.Process(target=use, args=["list.onnx", (2, 2)])
         worker.start()
         worker.join()
         sys.exit(worker.exitcode)

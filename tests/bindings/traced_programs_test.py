@@ -175,7 +175,7 @@ def check_advice(summary):
     mended = summary("all")
     fall = found["peak_bytes"] - mended["peak_bytes"]
     assert found["savings_together_bytes"] == pytest.approx(fall, rel=0.1)
-    assert {saving["kind"] for saving in mended["savings"]} <= {"large_batch"}
+    assert {saving["kind"] for saving in mended["savings"]} <= {"large_batch", "checkpointing"}
 
 
 def test_pytorch(run, summary):
@@ -241,3 +241,71 @@ def test_a_jobs_traces_open_together_and_whole(run, summary):
         assert not worker["truncated"]
         assert MIB <= worker["peak_bytes"] < 2 * MIB
         assert worker["end_bytes"] < MIB
+
+
+FINE_TUNE = """\
+import aliquot, torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        layer = lambda: nn.Sequential(nn.Linear(128, 512), nn.Tanh(), nn.Linear(512, 128))
+        self.layers = nn.ModuleList(layer() for _ in range(8))
+    def forward(self, x, wraps):
+        for layer in self.layers:
+            x = checkpoint(layer, x, use_reentrant=False) if wraps else layer(x)
+        return x.sum()
+def train(name, batch=8, parts=1, wraps=False, steps=3, **limit):
+    with aliquot.installed(trace=name, **limit):
+        net = Net()
+        optimizer = torch.optim.AdamW(net.parameters(), fused=not limit)
+        for _ in range(steps):
+            for _ in range(parts):
+                net(torch.ones(batch, 96, 128), wraps).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+train("plain")
+train("half", batch=4)
+train("accumulated", batch=4, parts=2)
+train("wrapped", wraps=True)
+train("single", batch=1)
+try:
+    train("refused", batch=1, memory_limit="14M")
+except RuntimeError:
+    print("refused")
+"""
+
+
+def test_advice_for_a_fine_tune_holds_when_it_is_followed(run, summary):
+    pytest.importorskip("torch")
+    assert run(FINE_TUNE, hooked=False).stdout == "refused\n"
+    found = summary("plain")
+    savings = {saving["kind"]: saving for saving in found["savings"]}
+    promises = {
+        "half": savings["large_batch"]["bytes"],
+        "accumulated": savings["large_batch"]["accumulated_bytes"],
+        "wrapped": savings["checkpointing"]["bytes"],
+    }
+    for name, promise in promises.items():
+        fall = found["peak_bytes"] - summary(name)["peak_bytes"]
+        assert promise == pytest.approx(fall, abs=0.05 * found["peak_bytes"]), name
+    assert "layers.*" in savings["checkpointing"]["finding"]
+    assert found["modules_at_peak"][0]["name"] == "layers.*.*"
+    assert "large_batch" not in {saving["kind"] for saving in summary("single")["savings"]}
+    roles = sizes(summary("refused")["roles"])
+    assert roles["optimizer"] > 10 * roles.get("temporary", 0)
+
+
+def test_a_forked_worker_is_not_charged_with_its_parents_blocks(run, summary, tmp_path):
+    source = """
+    import os, numpy as np
+    large = np.ones(64 << 20, np.uint8)
+    if (child := os.fork()) == 0:
+        small = np.ones(1 << 20, np.uint8)
+        os._exit(0)
+    os.waitpid(child, 0)
+    print(child)
+    """
+    child = int(run(source, "--trace", "job.trace").stdout)
+    assert MIB <= summary(f"job.{child}.trace")["peak_held_bytes"] < 8 * MIB

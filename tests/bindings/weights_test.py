@@ -142,7 +142,8 @@ def test_a_table_that_the_file_repeats_transposed_is_never_held_twice(run, decod
         ("float16", "rows = Gather(table, ids) head = Transpose(table) y = MatMul(rows, head)"),
         (
             "float16",
-            "all = Cast <to = 1> (table) rows = Gather(all, ids) head = Transpose(all) y = MatMul(rows, head)",
+            """all = Cast <to = 1> (table) rows = Gather(all, ids)
+            head = Transpose(all) y = MatMul(rows, head)""",
         ),
         ("float16", "rows = Gather(table, ids) y = Gemm <transB = 1> (rows, table)"),
         (
@@ -455,7 +456,10 @@ def test_a_window_keeps_few_weights_resident_from_the_first_load_on(run, tmp_pat
 
 
 def test_a_large_default_is_packed_and_can_still_be_fed(tmp_path):
-    text = "(float[4, 200] x, float[200, 300] w, float[1] gain) => (float[4, 300] y) { h = MatMul(x, w) y = Mul(h, gain) }"
+    text = """(float[4, 200] x, float[200, 300] w, float[1] gain) => (float[4, 300] y) {
+        h = MatMul(x, w)
+        y = Mul(h, gain)
+    }"""
     x, w, other = integers(4, 200), integers(200, 300, seed=1), integers(200, 300, seed=2)
     path = save(tmp_path / "defaults.onnx", text, {"w": w, "gain": np.float32([2])})
     model, from_bytes = aliquot.Model(path), aliquot.Model(path.read_bytes())

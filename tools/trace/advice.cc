@@ -72,7 +72,9 @@ void Advisor::Appear(const Block& block, Change change) {
                            .source = &source,
                            .calls = source.calls,
                            .steps = step_begins_.size(),
-                           .backwards = backwards_};
+                           .backwards = backwards_,
+                           .step_without_gradients = without_gradients_since_,
+                           .call = checkpoints_.NoteBlock(block, &source)};
 }
 
 void Advisor::Relabelled(const Block& block, const Label& before) {
@@ -94,6 +96,7 @@ void Advisor::Visit(const TraceEvent& event) {
     if (event.label.pass == Pass::kBackward && !std::exchange(in_backward_, true)) ++backwards_;
   } else if (event.Is(EventKind::kStepBegin)) {
     step_begins_.push_back(replay_.now().tick);
+    without_gradients_since_ = replay_.now().tick;
     backwards_before_step_ = backwards_;
     in_backward_ = false;
     last_source_ = nullptr;
@@ -194,6 +197,10 @@ void Advisor::Judge(const Block& block, const Life& life, bool is_released) {
   if (label.role == Role::kGradient && is_released && life.steps + 1 == step_begins_.size()) {
     add(Habit::kLateZeroGrad, first_line_of_step_, step_begins_.back(), now, block.bytes);
   }
+  if (label.role == Role::kGradient) {
+    absent_gradients_.Add({block.born, life.step_without_gradients, block.born, block.bytes});
+    without_gradients_since_ = now;
+  }
   if (IsModelState(label.role)) return;
   if (life.joined != 0) life.source->copied_again.Add({block.born, life.joined, now, block.bytes});
   if (life.is_contiguous_copy) {
@@ -210,6 +217,12 @@ void Advisor::Judge(const Block& block, const Life& life, bool is_released) {
   if (JudgeKeeping(block, life, is_released) || !is_activation) return;
   if (life.spent != 0 && backwards_ == 0)
     add(Habit::kNeedlessGraph, line, life.spent, now, block.bytes);
+  if (life.call != nullptr && replay_.now().label.pass == Pass::kBackward) {
+    checkpoints_.NoteUse(block, *life.call, life.source);
+  }
+  if (const std::string& type = names_.text(label.type); std::ranges::count(type, ',') >= 2) {
+    (type.find("[1,") != std::string::npos ? single_sample_bytes_ : batched_bytes_) += block.bytes;
+  }
   add(Habit::kLargeBatch, line, block.born, now, block.bytes / 2);
 }
 
@@ -248,6 +261,10 @@ void Advisor::Forget() {
     std::erase_if(found.spares, [this](const Spare& spare) { return !what_if_.Covers(spare); });
   };
   for (auto& [key, found] : cases_) forget(found);
+  forget(absent_gradients_);
+  for (auto& [family, spares] : checkpoints_.spares_by_family()) {
+    std::erase_if(spares, [this](const Spare& spare) { return !what_if_.Covers(spare); });
+  }
   for (auto& [key, source] : sources_) {
     forget(source.outliving);
     forget(source.copied_again);
@@ -285,7 +302,20 @@ void Advisor::GatherSources() {
     const bool may_train = backwards_ > 0 || has_failed_ || replay_.reader().cut_off() ||
                            replay_.range().starts_late();
     if (whole.count == 0 || (habit == Habit::kNeedlessGraph && may_train)) continue;
+    if (habit == Habit::kLargeBatch && single_sample_bytes_ > batched_bytes_) continue;
     cases_[{habit, heaviest.second}] = std::move(whole);
+  }
+}
+
+void Advisor::ChooseCheckpoints() {
+  uint64_t most = 0;
+  for (const auto& [family, spares] : checkpoints_.spares_by_family()) {
+    const uint64_t bytes = what_if_.Saving(spares);
+    if (bytes <= most) continue;
+    most = bytes;
+    checkpointed_family_ = family;
+    Case& found = cases_[{Habit::kCheckpoints, 0}] = {};
+    for (const Spare& spare : spares) found.Add(spare);
   }
 }
 
@@ -319,7 +349,7 @@ Advisor::Saving Advisor::Describe(Habit habit, FrameId line, const Case& found) 
           "growing_cat",
           Text("A cat grows in a loop. It copied its own last result ", times, ", ", all,
                " in all."),
-          "Allocate the whole once and write each part into it, or keep the parts in a list.");
+          "Append to an aliquot.GrowingScope, which grows in place, or keep the parts in a list.");
     case Habit::kContiguous:
       return say(
           "contiguous",
@@ -336,14 +366,26 @@ Advisor::Saving Advisor::Describe(Habit habit, FrameId line, const Case& found) 
     case Habit::kNeedlessGraph:
       return say("needless_graph", "Autograd keeps activations, but no backward pass runs.",
                  "Run the model under torch.no_grad().");
+    case Habit::kCheckpoints:
+      return say("checkpointing",
+                 Text("The modules ", checkpointed_family_,
+                      " keep their activations for the backward pass."),
+                 "Wrap each in torch.utils.checkpoint, which runs its forward pass twice.");
     case Habit::kLargeBatch:
       break;
   }
-  return say("large_batch", "Activations grow with the batch.", "Halve the batch.");
+  Saving saving = say("large_batch", "Activations grow with the batch.", "Halve the batch.");
+  if (absent_gradients_.count == 0) return saving;
+  saving.accumulated_bytes = what_if_.Saving(found.spares, absent_gradients_.spares);
+  saving.change +=
+      Text(" If you then accumulate the gradients of two, to train as before, it saves ",
+           FormatBytes(*saving.accumulated_bytes), ".");
+  return saving;
 }
 
 Advisor::Advice Advisor::Advise(size_t most) {
   GatherSources();
+  ChooseCheckpoints();
   std::vector<const Cases::value_type*> tried;
   tried.reserve(cases_.size());
   for (const auto& entry : cases_) tried.push_back(&entry);

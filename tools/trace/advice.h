@@ -8,6 +8,7 @@
 
 #include <absl/container/flat_hash_map.h>
 
+#include "tools/trace/checkpoints.h"
 #include "tools/trace/what_if.h"
 
 namespace aliquot::tools::trace {
@@ -22,6 +23,8 @@ class Advisor final : public Visitor {
     uint64_t bytes = 0;  // Off the peak, if nothing else changes.
     std::string finding;
     std::string change;
+    // Of a smaller batch in training, if its gradients are accumulated to train as before.
+    std::optional<uint64_t> accumulated_bytes;
   };
 
   struct Advice {
@@ -55,6 +58,7 @@ class Advisor final : public Visitor {
     kLateZeroGrad,
     kUnfusedOptimizer,
     kNeedlessGraph,
+    kCheckpoints,
     kLargeBatch,
   };
 
@@ -104,7 +108,9 @@ class Advisor final : public Visitor {
     uint64_t viewed_bytes = 0;
     uint64_t allocated_before_pin = 0;
     FrameId view_line = 0;
-    Tick joined = 0;  // A longer `cat` was made from the same line.
+    Tick joined = 0;                  // A longer `cat` was made from the same line.
+    Tick step_without_gradients = 0;  // Since when, at its birth.
+    const Checkpoints::Call* call = nullptr;
     bool is_contiguous_copy = false;
     Tick original_died = 0;
     std::vector<std::pair<uint64_t, Tick>> copies;
@@ -126,11 +132,19 @@ class Advisor final : public Visitor {
   bool IsInUnfusedOptimizer(FrameId stack);
   void Forget();
   void GatherSources();
+  void ChooseCheckpoints();
   Saving Describe(Habit habit, FrameId line, const Case& found) const;
 
   const Replay& replay_;
   const Names& names_;
   WhatIf what_if_;
+  Checkpoints checkpoints_{names_};
+  std::string_view checkpointed_family_;
+  Case absent_gradients_;  // For as long as accumulating them would keep them live.
+  Tick without_gradients_since_ = 0;
+  // Of activations with three axes or more, the bytes of those whose first size is 1, and of the
+  // rest.
+  uint64_t single_sample_bytes_ = 0, batched_bytes_ = 0;
   Cases cases_;
   std::map<FrameId, Pins> pins_;
   std::map<std::tuple<FrameId, TextId, TextId>, Source> sources_;

@@ -34,6 +34,7 @@ absl::Status Profile::Run(std::vector<Visitor*> others) {
     if (block.bytes > owner.largest_at_peak.bytes) owner.largest_at_peak = block;
     totals_.peak_bytes_by_place[static_cast<int>(block.place)] += block.bytes;
     totals_.peak_bytes_by_role[static_cast<int>(block.label.role)] += block.bytes;
+    if (block.label.module != 0) totals_.peak_bytes_by_module[block.label.module] += block.bytes;
     totals_.peak_bytes_by_stream[block.label.stream] += block.bytes;
   }
   for (size_t i = 0; i < owners_.size(); ++i) {

@@ -71,6 +71,7 @@ class Profile final : public Visitor {
     std::array<uint64_t, internal::trace::kRoleCount> peak_bytes_by_role{};
     std::array<uint64_t, internal::trace::kRoleCount> most_bytes_by_role{};  // At any time.
     std::map<TextId, uint64_t> peak_bytes_by_stream;
+    std::map<TextId, uint64_t> peak_bytes_by_module;
     uint64_t failures = 0;
     TraceEvent last_failure;
     Levels at_last_failure;

@@ -6,6 +6,8 @@
 #include <cstdlib>
 #include <map>
 
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_split.h>
 #include <nlohmann/json.hpp>
 
 #include "aliquot/allocator/status.h"
@@ -123,7 +125,10 @@ Json ProcessAtPeak(const Replay& replay, const Profile& profile) {
   json["mapped_bytes"] = KnownIf(profile.CanGroupBy(GroupBy::kRole), levels.mapped);
   json["foreign_bytes"] = levels.outside - levels.mapped - levels.shared;
   json["shared_bytes"] = KnownIf(process.shared || shared > 0, shared);
-  json["rest_bytes"] = process.resident + untouched - counted;
+  const uint64_t rest = process.resident + untouched - counted;
+  const uint64_t code = std::min(rest, excess(process.files.value_or(0), levels.mapped));
+  json["code_bytes"] = code;
+  json["rest_bytes"] = rest - code;
   json["untouched_bytes"] = untouched;
   json["resident_bytes"] = process.resident;
   return json;
@@ -152,6 +157,23 @@ Json Streams(const Names& names, const Profile& profile) {
     Json& row = rows.emplace_back();
     row["name"] = names.text(stream);
     row["bytes"] = bytes;
+  }
+  return rows;
+}
+
+// Numbered modules, such as the layers of a stack, share a row.
+Json ModulesAtPeak(const Names& names, const Profile& profile, size_t top) {
+  std::map<std::string, uint64_t> sums;
+  for (const auto& [module, bytes] : profile.totals().peak_bytes_by_module) {
+    std::vector<std::string> parts = absl::StrSplit(names.text(module), '.');
+    std::ranges::replace_if(parts, IsNumeral, "*");
+    sums[absl::StrJoin(parts, ".")] += bytes;
+  }
+  using Row = std::pair<std::string, uint64_t>;
+  const std::vector<Row> all(sums.begin(), sums.end());
+  Json rows = Json::array();
+  for (const Row* row : TopRows(all, top, [](const Row& each) { return each.second; })) {
+    rows.push_back({{"name", row->first}, {"bytes", row->second}});
   }
   return rows;
 }
@@ -264,6 +286,7 @@ void AddSavings(const Names& names, Advisor& advisor, Json& json) {
     row["line"] = LineOf(names, saving.line);
     row["finding"] = saving.finding;
     row["change"] = saving.change;
+    if (saving.accumulated_bytes) row["accumulated_bytes"] = *saving.accumulated_bytes;
   }
   json["savings_together_bytes"] = advice.together_bytes;
 }
@@ -283,6 +306,7 @@ absl::StatusOr<Json> SummaryOf(Replay& replay, Profile& profile, size_t top, Vis
   json["roles"] = Roles(profile);
   json["streams"] = Streams(names, profile);
   json["live_at_peak"] = LiveAtPeak(names, profile, top);
+  json["modules_at_peak"] = ModulesAtPeak(names, profile, top);
   json["growth_by"] = profile.has_steps() ? "step" : "allocation";
   json["growth"] = Rises(replay, profile, top);
   json["copies"] = MissedRows(names, profile, profile.copies(), top);

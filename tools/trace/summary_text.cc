@@ -96,7 +96,8 @@ void PrintProcess(std::ostream& out, const Json& json) {
               {"mapped_bytes", "weights mapped from files"},
               {"foreign_bytes", "weights and state from other allocators"},
               {"shared_bytes", "shared memory"},
-              {"rest_bytes", "the rest: code, Python's objects and malloc"}});
+              {"code_bytes", "code, and other mapped files"},
+              {"rest_bytes", "the rest of the heap: Python's objects and malloc"}});
   PrintTerms(out, process, {{"untouched_bytes", "of those blocks, not resident"}}, '-');
   out << absl::StrFormat("  = %11s  resident then (the most ever resident is %s)\n",
                          Bytes(process["resident_bytes"]), Bytes(json["peak_resident_bytes"]));
@@ -149,6 +150,13 @@ void PrintPeak(std::ostream& out, const Json& json) {
     rest -= row["bytes"].get<uint64_t>();
   }
   if (rest > 0) out << columns(rest, "") << "  the rest\n";
+  // As under a framework's training loop, which the user's program calls from one line.
+  const bool is_one_line =
+      !json["live_at_peak"].empty() && json["live_at_peak"][0]["bytes"] > peak / 2;
+  if (!is_one_line || json["modules_at_peak"].size() < 2) return;
+  out << "\nBy module, at the peak:\n";
+  for (const Json& row : json["modules_at_peak"])
+    out << columns(row["bytes"], "") << "  " << Shown(row["name"]) << '\n';
 }
 
 void PrintGrowth(std::ostream& out, const Json& json) {

@@ -23,26 +23,27 @@ bool WhatIf::Covers(const Spare& spare) const {
   return FirstFrom(spare.from) < FirstFrom(spare.to);
 }
 
-uint64_t WhatIf::Saving(std::vector<Spare> spares) const {
+uint64_t WhatIf::Saving(std::vector<Spare> spares, const std::vector<Spare>& extras) const {
   std::ranges::sort(spares, {}, [](const Spare& spare) {
     return std::pair(
         spare.born, -static_cast<double>(spare.bytes) * static_cast<double>(spare.to - spare.from));
   });
-  std::vector<uint64_t> changes(points_.size() + 1);
+  std::vector<int64_t> changes(points_.size() + 1);
+  const auto change = [&](const Spare& span, int64_t sign) {
+    changes[FirstFrom(span.from)] += sign * static_cast<int64_t>(span.bytes);
+    changes[FirstFrom(span.to)] -= sign * static_cast<int64_t>(span.bytes);
+  };
   for (size_t i = 0; i < spares.size(); ++i) {
-    if (i > 0 && spares[i].born == spares[i - 1].born) continue;
-    changes[FirstFrom(spares[i].from)] += spares[i].bytes;
-    changes[FirstFrom(spares[i].to)] -= spares[i].bytes;
+    if (i == 0 || spares[i].born != spares[i - 1].born) change(spares[i], -1);
   }
-  uint64_t spared = 0;
-  uint64_t before = 0;
-  uint64_t after = 0;
+  for (const Spare& extra : extras) change(extra, 1);
+  int64_t changed = 0, before = 0, after = 0;
   for (size_t i = 0; i < points_.size(); ++i) {
-    spared += changes[i];
-    before = std::max(before, points_[i].live);
-    after = std::max(after, points_[i].live - std::min(spared, points_[i].live));
+    const auto live = static_cast<int64_t>(points_[i].live);
+    before = std::max(before, live);
+    after = std::max(after, live + (changed += changes[i]));
   }
-  return before - after;
+  return std::max<int64_t>(before - after, 0);
 }
 
 }  // namespace aliquot::tools::trace

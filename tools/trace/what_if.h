@@ -26,7 +26,8 @@ class WhatIf {
   bool Covers(const Spare& spare) const;
 
   // How far the peak falls without all of these. A block that is named twice counts once.
-  uint64_t Saving(std::vector<Spare> spares) const;
+  // `extras` are live instead in their spans.
+  uint64_t Saving(std::vector<Spare> spares, const std::vector<Spare>& extras = {}) const;
 
  private:
   struct Point {

@@ -24,6 +24,14 @@ bool IsCopyingOp(std::string_view name) {
          name == "aten::stack";
 }
 
+// An optimizer's state is named once its step is over, but a first step is where memory runs out.
+bool MakesOptimizerState(std::string_view op) {
+  if (op == "aten::zeros_like" || op == "aten::full_like") return true;
+  if (op != "aten::clone") return false;
+  const Stack stack = CurrentStack(internal::trace::kMaxStackDepth);
+  return !stack.empty() && stack[0].function.ends_with("_sgd");  // Its momentum.
+}
+
 }  // namespace
 
 // Remembers the latest nodes of all threads, since a backward pass may run on another.
@@ -103,6 +111,7 @@ Pass Activity::pass() const {
 }
 
 internal::trace::Entry Activity::NewEntry() {
+  const bool is_state = pass() == Pass::kOptimizer && MakesOptimizerState(op_);
   internal::trace::Entry entry{.event = {.op = op_},
                                .stack = CurrentStack(internal::trace::kMaxStackDepth),
                                .role = Role::kTemporary,
@@ -110,6 +119,7 @@ internal::trace::Entry Activity::NewEntry() {
   // Within an op it is scratch, until it turns out to outlive the op.
   if (op_depth_ == 0 && entry.pass == Pass::kNone) entry.role = Role::kOther;
   if (op_depth_ == 0 && entry.pass == Pass::kForward) entry.role = Role::kActivation;
+  if (is_state) entry.role = Role::kOptimizer;
   if (entry.pass == Pass::kForward) entry.module = modules_.back();
   if (entry.pass != Pass::kBackward) return entry;
   const Node& node = nodes_.back();
@@ -214,9 +224,10 @@ void Activity::DescribeSurvivors(std::span<const ObservedOutput> outputs) {
     tracer.BeginStepIfDue();
   }
   const bool is_forward = now == Pass::kForward || now == Pass::kForwardWithGraph;
-  const Role role = is_forward           ? Role::kActivation
-                    : now == Pass::kNone ? Role::kOther
-                                         : Role::kTemporary;
+  const Role role = is_forward                                            ? Role::kActivation
+                    : now == Pass::kNone                                  ? Role::kOther
+                    : now == Pass::kOptimizer && MakesOptimizerState(op_) ? Role::kOptimizer
+                                                                          : Role::kTemporary;
   for (const auto& [block, fresh] : fresh_) {
     tracer.Record({.tag = internal::trace::Tag::kDescribe,
                    .event = {.dtype = fresh.dtype, .shape = fresh.shape, .address = block},

@@ -179,8 +179,10 @@ def _fault_in_feeds(model: Model, feeds: Mapping[str, Any]) -> str | None:
         if not isinstance(value, numpy.ndarray):
             continue
         if value.dtype.name != declared.dtype:
-            actual = NodeArg(declared._replace(dtype=value.dtype.name)).type
-            return f"Unexpected input data type. Actual: ({actual}) , expected: ({NodeArg(declared).type})"
+            actual, wanted = NodeArg(declared._replace(dtype=value.dtype.name)), NodeArg(declared)
+            return (
+                f"Unexpected input data type. Actual: ({actual.type}) , expected: ({wanted.type})"
+            )
         if not declared.shape:  # It takes any shape for a scalar.
             continue
         if value.ndim != len(declared.shape):

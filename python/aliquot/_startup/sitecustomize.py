@@ -13,6 +13,8 @@ _FOLDER = os.path.dirname(os.path.abspath(__file__))
 def _join_job() -> None:
     if sys.version_info < (3, 11):  # noqa: UP036
         raise RuntimeError("aliquot needs Python 3.11")
+    if "t" in sys.abiflags:  # It would load our extension, and crash.
+        raise RuntimeError("aliquot does not run on a free-threaded Python")
     # The job's own copy of the package, which need not be on this Python's path.
     source = os.path.join(os.path.dirname(_FOLDER), "__init__.py")
     spec = importlib.util.spec_from_file_location("aliquot", source)
