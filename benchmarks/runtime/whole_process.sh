@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # whole_process.sh BUILD EIGHT PRETRAINED [CHART.svg]
 #
-# All the figures of whole processes, on one thread, and the README's chart. EIGHT is the folder that
+# All the figures of whole processes, on one thread, and a chart of them. EIGHT is the folder that
 # export_models.py wrote, and PRETRAINED that of export_pretrained.py. PYTHON names an interpreter
 # with onnx, onnxruntime, openvino and matplotlib.
 set -euo pipefail
@@ -10,7 +10,7 @@ if (($# < 3)); then
   exit 2
 fi
 build=$1 eight=$2 pretrained=$3
-chart=${4:-$(dirname "$0")/../../docs/images/runtimes.svg}
+chart=${4:-$build/runtimes.svg}
 export PYTHONPATH=$build/python${PYTHONPATH:+:$PYTHONPATH} OPENBLAS_NUM_THREADS=1
 
 compare() {

@@ -194,7 +194,8 @@ class DirectRun {
   const int64_t x_row_ = problem_.size[1] * x_pixel_;
   const int64_t x_plane_ = problem_.size[0] * x_row_;
   const int64_t most_blocks_ =
-      depthwise_ ? CeilDiv(kElementsInDepthwiseTask, x_plane_) : CurrentTarget().tile_vectors;
+      depthwise_ ? CeilDiv(kElementsInDepthwiseTask, std::max<int64_t>(x_plane_, 1))
+                 : CurrentTarget().tile_vectors;
   const int64_t planes_ =
       depthwise_ ? 1 : problem_.inputs / groups_ / x_pixel_;  // For each output.
   const int64_t terms_in_run_ = depthwise_ ? 1 : x_pixel_;

@@ -183,6 +183,7 @@ struct Filter {
   double cubic_a = 0;
   bool antialias = false;
   bool exclude_outside = false;
+  int64_t positions = 0;  // If not 0, a position is rounded to one of so many between two elements.
 
   double Stretch(const Axis& axis) const {
     return antialias && axis.to > 0 ? std::max(1 / axis.scale(), 1.0) : 1;
@@ -256,6 +257,7 @@ class Interpolation {
       taps[0].index = kOutside;
       return;
     }
+    if (filter.positions > 0) at = std::nearbyint(at * filter.positions) / filter.positions;
     int64_t index = static_cast<int64_t>(std::floor(at)) + 1 - std::ssize(taps) / 2;
     double total = 0;
     for (Tap& tap : taps) {
@@ -369,7 +371,8 @@ absl::StatusOr<Kernel> PrepareResize(PrepareContext& node) {
                            Choice<ResizeMode>(node, "mode", {"nearest", "linear", "cubic"}));
   const Filter filter = {mode == ResizeMode::kCubic, node.attribute<float>("cubic_coeff_a"),
                          node.attribute<int64_t>("antialias") != 0,
-                         node.attribute<int64_t>("exclude_outside") != 0};
+                         node.attribute<int64_t>("exclude_outside") != 0,
+                         node.attribute<int64_t>("_positions")};
   if (mode == ResizeMode::kNearest && filter.antialias) {
     return Invalid("antialias needs the mode linear or cubic");
   }
@@ -413,7 +416,8 @@ void RegisterResize() {
   RegisterOp(
       {.name = "Resize",
        .inputs = {1, 4},
-       .attributes = {{"antialias", 0},
+       .attributes = {{"_positions", 0},
+                      {"antialias", 0},
                       {"axes", Ints()},
                       {"coordinate_transformation_mode", "half_pixel"},
                       {"cubic_coeff_a", -0.75F},

@@ -161,6 +161,7 @@ absl::Status TfPad(Expansion& to) {
 }
 
 absl::Status TfResize(Expansion& to) {
+  constexpr int kRowsOfCubicTable = 1024;  // From which TensorFlow takes its weights.
   const std::string mode = to.TakeText("mode", "");
   const bool corners = to.TakeInt("align_corners", 0) != 0;
   const bool centres = to.TakeInt("half_pixel_centers", 0) != 0;
@@ -174,6 +175,7 @@ absl::Status TfResize(Expansion& to) {
                                                                              : "asymmetric"},
                                 {"nearest_mode", corners ? "round_prefer_ceil" : "floor"},
                                 {"cubic_coeff_a", centres ? -0.5f : -0.75f},
+                                {"_positions", mode == "cubic" ? kRowsOfCubicTable : 0},
                                 {"exclude_outside", centres && mode == "cubic" ? 1 : 0}}));
 }
 

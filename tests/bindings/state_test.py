@@ -1,5 +1,6 @@
 """State that is carried from step to step, against ONNX Runtime fed its own outputs."""
 
+import copy
 import json
 import resource
 import runpy
@@ -129,6 +130,40 @@ def test_states_share_a_model_on_many_threads(tmp_path):
     runs = [Generation(path, model=model) for _ in range(4)]
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda i: [runs[i].step(1 + i % 2, seed=i) for _ in range(25)], range(4)))
+
+
+@pytest.mark.parametrize("style", ["sdpa", "Attention", "unknown"])
+def test_trees_of_clones_reorders_and_truncations_agree_on_threads(tmp_path, style):
+    root = Generation(decoder(tmp_path, style), batch=3)
+    root.step(70)
+
+    def branch_of(run):
+        branch = copy.copy(run)
+        branch.state = run.state.clone()
+        return branch
+
+    def wander(trunk, seed):
+        random, runs = np.random.default_rng(seed), [trunk]
+        for _ in range(40):
+            run = runs[random.integers(len(runs))]
+            match random.integers(4):
+                case 0:
+                    runs.append(branch_of(run))
+                case 1:
+                    order = random.integers(run.batch, size=random.integers(1, 5))
+                    run.state.reorder(order.tolist())
+                    run.batch, run.past = len(order), {k: a[order] for k, a in run.past.items()}
+                case 2:
+                    length = int(random.integers(run.state.length // 2, run.state.length)) + 1
+                    run.state.truncate(length)
+                    run.past = {k: a[:, :, :length] for k, a in run.past.items()}
+            run.step(int(random.integers(1, 3)), seed=1000 * seed)
+        for run in runs:
+            assert_close(run.state[KEYS], run.past[KEYS])
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(wander, [branch_of(root) for _ in range(3)], range(3)))
+    root.step()
 
 
 def test_errors_leave_the_state_whole(tmp_path):

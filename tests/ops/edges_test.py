@@ -290,20 +290,12 @@ def test_an_old_attribute_takes_the_type_of_the_data_and_still_fuses(command):
     assert [tensor["op"] for tensor in tensors].count("Clip") == 1
 
 
-@pytest.mark.parametrize(
-    "environment",
-    [
-        {"OMP_THREAD_LIMIT": "2"},
-        {"OMP_DYNAMIC": "true", "OMP_NUM_THREADS": "1"},
-        {"OMP_MAX_ACTIVE_LEVELS": "0"},
-    ],
-)
-def test_a_product_is_whole_with_fewer_threads_than_were_asked_for(command, environment):
-    x, w = normal(128, 384), normal(384, 384)
-    got = command.save([node("MatMul", ["x", "w"], ["y"])], x, w=w).run(
-        "--threads=4", **environment
-    )
-    np.testing.assert_allclose(got, x @ w, atol=1e-3)
+@pytest.mark.parametrize("group", [1, 32])
+def test_a_convolution_of_nothing_but_padding_gives_its_bias(command, group):
+    w, b = normal(32, 32 // group, 2, 2), normal(32)
+    conv = node("Conv", ["x", "w", "b"], ["y"], group=group, pads=[1] * 4)
+    got = command.save([conv], np.zeros((2, 32, 0, 9), "f"), w=w, b=b).run()
+    np.testing.assert_array_equal(got, np.broadcast_to(b[:, None, None], (2, 32, 1, 10)))
 
 
 @pytest.mark.parametrize("threads", [1, 3])

@@ -70,8 +70,7 @@ std::vector<Tensor> RunAsWritten(const Model& model, RandomCase given) {
   return Must(internal::Step::Run(*program, own.context, feeds, {}, {})).outputs;
 }
 
-// Two forms of one convolution leave the layouts to oneDNN, which on AVX-512 chooses differently.
-TEST(RandomGraphs, TwoConvolutionsShareOneOfOneDnnsPrimitives) {
+TEST(RandomGraphs, TwoFormsOfOneConvolutionAgree) {
   const RandomCase given = MakeRandomCase(1143);
   const Model model = Must(Model::Create(given.graph, given.options));
   const StepResult result = Must(model.Run(given.feeds));

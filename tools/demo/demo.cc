@@ -157,7 +157,7 @@ absl::StatusOr<std::shared_ptr<const Outcome>> PerformInChild(const Scene& scene
   return outcome;
 }
 
-// Prints the verdict. Where oneDNN convolves, a cut may round differently.
+// Prints the verdict. A cut may round differently.
 bool Agree(std::span<const float> plain, std::span<const float> shared) {
   constexpr float kRounding = 1e-4f;
   float largest = 0;

@@ -24,7 +24,8 @@ class _KeptFile:
         self._version = _version(os.stat(path))
         self._descriptor = os.open(path, os.O_RDONLY) if keeps_open else None
         if self._descriptor is not None:
-            weakref.finalize(self, os.close, self._descriptor).atexit = False
+            closing = weakref.finalize(self, os.close, self._descriptor)
+            closing.atexit = False  # type: ignore[misc]
 
     def is_at(self, path: str) -> bool:
         try:

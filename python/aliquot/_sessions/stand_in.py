@@ -104,7 +104,8 @@ class StandIn:
         available = onnxruntime.get_available_providers()
         names = dict.fromkeys([*filter(available.__contains__, providers), "CPUExecutionProvider"])
         self.get_providers = lambda: list(names)
-        self.get_provider_options = lambda: {name: {} for name in names}
+        no_options: dict[str, str] = {}
+        self.get_provider_options = lambda: {name: no_options.copy() for name in names}
         self.is_webgpu_graph_capture_enabled = lambda: False
         self.end_profiling = lambda: ""
 

@@ -205,12 +205,7 @@ class Trial:
 
     def carry(self, model, pairs):
         """Each step is judged from the state that it began with, so errors do not add up."""
-        try:
-            state, feeds = model.new_state(pairs), self.case.feeds
-        except ValueError as error:
-            if "continues the input" in str(error):  # Another than the one that was picked.
-                return
-            raise
+        state, feeds = model.new_state(pairs), self.case.feeds
         rest = {k: a for k, a in feeds.items() if k not in pairs.values()}
         for name in pairs.values():
             state[name] = feeds[name]

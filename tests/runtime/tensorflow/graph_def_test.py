@@ -279,3 +279,18 @@ def test_packs_are_joins_and_slices_are_views(tmp_path):
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["copied_bytes"] == 0
     np.testing.assert_array_equal(np.load(tmp_path / "output_0.npy"), np.abs(x) - x * x)
+
+
+def test_bicubic_weights_come_from_a_table_of_1024(tmp_path):
+    (tmp_path / "graph.pbtxt").write_text("""
+        node { name: "x" op: "Placeholder" attr { key: "dtype" value { type: DT_FLOAT } } }
+        node { name: "size" op: "Const" attr { key: "dtype" value { type: DT_INT32 } }
+               attr { key: "value" value { tensor {
+                   dtype: DT_INT32 tensor_shape { dim { size: 2 } } int_val: [1, 15] } } } }
+        node { name: "y" op: "ResizeBicubic" input: "x" input: "size"
+               attr { key: "T" value { type: DT_FLOAT } } }
+    """)
+    np.save(tmp_path / "x.npy", np.array([0, 0, 1, 0, 0], "f").reshape(1, 1, 5, 1))
+    (got,) = outputs(tmp_path, "graph.pbtxt", "--input=x=x.npy")
+    distance = 341 / 1024  # For a third.
+    assert got[0, 0, 7, 0] == pytest.approx((1.25 * distance - 2.25) * distance**2 + 1, abs=1e-6)
