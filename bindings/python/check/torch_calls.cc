@@ -25,14 +25,14 @@ std::shared_ptr<const OpRules> CachedRulesOf(const TorchSchema& schema) {
 }
 
 // Tells whether other threads ran ops during one of this thread's.
-class Activity {
+class CheckedCall {
  public:
-  Activity() : others_(Others()), others_were_idle_(all_open.load() == own_open) {
+  CheckedCall() : others_(Others()), others_were_idle_(all_open.load() == own_open) {
     ++all_begun, ++own_begun, ++all_open, ++own_open;
   }
-  ~Activity() { --all_open, --own_open; }
-  Activity(const Activity&) = delete;
-  Activity& operator=(const Activity&) = delete;
+  ~CheckedCall() { --all_open, --own_open; }
+  CheckedCall(const CheckedCall&) = delete;
+  CheckedCall& operator=(const CheckedCall&) = delete;
 
   bool alone() const { return others_were_idle_ && Others() == others_; }
 
@@ -208,7 +208,7 @@ class OpCheck {
   const std::shared_ptr<const OpRules> rules_;
   const bool ignores_self_;
   const bool evaluates_;
-  const Activity activity_;
+  const CheckedCall activity_;
   const size_t reports_ = ReportsOnThisThread();
   Contents carried_ = Contents::kWritten;  // The worst that its results may be given.
   bool writes_freed_memory_ = false;
