@@ -35,9 +35,8 @@ struct aliquot_result {
 namespace aliquot::c {
 namespace {
 
-absl::Status CheckGiven(std::initializer_list<const void*> arguments) {
-  return std::ranges::count(arguments, nullptr) == 0 ? absl::OkStatus()
-                                                     : Invalid("an argument is null");
+absl::Status CheckGiven(const auto*... arguments) {
+  return ((arguments != nullptr) && ...) ? absl::OkStatus() : Invalid("an argument is null");
 }
 
 std::stop_token TokenOf(const aliquot_stop* stop) {
@@ -144,13 +143,9 @@ const Item* ListOf(const Handle* handle, std::vector<Item> Handle::* list, size_
   return handle != nullptr ? (handle->*list).data() : Refuse("the handle is null");
 }
 
-// Calls the function unless one of the arguments is null.
-aliquot_status RunWith(std::initializer_list<const void*> arguments,
-                       absl::FunctionRef<absl::Status()> function) {
-  return Run([&] {
-    const absl::Status given = CheckGiven(arguments);
-    return given.ok() ? function() : given;
-  });
+// Calls the function unless the check of its arguments has failed.
+aliquot_status RunIf(const absl::Status& given, absl::FunctionRef<absl::Status()> function) {
+  return Run([&] { return given.ok() ? function() : given; });
 }
 
 }  // namespace
@@ -161,7 +156,7 @@ using namespace aliquot::c;
 
 size_t aliquot_tensor_bytes(const aliquot_tensor* tensor) {
   size_t bytes = 0;
-  RunWith({tensor}, [&]() -> absl::Status {
+  RunIf(CheckGiven(tensor), [&]() -> absl::Status {
     ALIQUOT_ASSIGN_OR_RETURN(const TensorType type, TypeOf(*tensor));
     bytes = type.bytes();
     return absl::OkStatus();
@@ -183,14 +178,14 @@ void aliquot_stop_destroy(aliquot_stop* stop) { delete stop; }
 
 aliquot_status aliquot_model_load(const char* path, const aliquot_model_options* options,
                                   aliquot_model** model) {
-  return RunWith({path, model},
-                 [&] { return HandOver(Model::Load(path, OptionsFrom(options)), model); });
+  return RunIf(CheckGiven(path, model),
+               [&] { return HandOver(Model::Load(path, OptionsFrom(options)), model); });
 }
 
 aliquot_status aliquot_model_load_bytes(const void* onnx, size_t bytes,
                                         const aliquot_model_options* options,
                                         aliquot_model** model) {
-  return RunWith({onnx, model}, [&] {
+  return RunIf(CheckGiven(onnx, model), [&] {
     return HandOver(
         Model::LoadBytes({static_cast<const std::byte*>(onnx), bytes}, OptionsFrom(options)),
         model);
@@ -198,7 +193,7 @@ aliquot_status aliquot_model_load_bytes(const void* onnx, size_t bytes,
 }
 
 aliquot_status aliquot_model_check_ops(const char* path) {
-  return RunWith({path}, [&]() -> absl::Status {
+  return RunIf(CheckGiven(path), [&]() -> absl::Status {
     ALIQUOT_ASSIGN_OR_RETURN(internal::ModelSource source, internal::OpenModel(path));
     return Annotate(internal::CheckOnnxOps(source), path);
   });
@@ -224,8 +219,8 @@ size_t aliquot_model_trim(const aliquot_model* model) {
 
 aliquot_status aliquot_model_run(const aliquot_model* model, const aliquot_tensor* feeds,
                                  size_t count, const aliquot_stop* stop, aliquot_result** result) {
-  return RunWith({model, result},
-                 [&] { return RunOneStep(*model->model, feeds, count, stop, result); });
+  return RunIf(CheckGiven(model, result),
+               [&] { return RunOneStep(*model->model, feeds, count, stop, result); });
 }
 
 const aliquot_tensor* aliquot_result_outputs(const aliquot_result* result, size_t* count) {
@@ -233,7 +228,7 @@ const aliquot_tensor* aliquot_result_outputs(const aliquot_result* result, size_
 }
 
 aliquot_status aliquot_result_figure(const aliquot_result* result, const char* key, double* value) {
-  return RunWith({result, key, value}, [&] {
+  return RunIf(CheckGiven(result, key, value), [&] {
     StepStats stats = result->step.stats;
     stats.resident_bytes = internal::PeakResidentBytes();  // Not in each step, which may be tiny.
     for (const internal::StepFigure& figure : internal::FiguresOf(stats)) {
@@ -249,11 +244,11 @@ void aliquot_result_destroy(aliquot_result* result) { delete result; }
 
 aliquot_status aliquot_state_create(const aliquot_model* model, const char* const* pairs,
                                     size_t count, aliquot_state** state) {
-  return RunWith({model, state}, [&]() -> absl::Status {
+  return RunIf(CheckGiven(model, state), [&]() -> absl::Status {
     if (count > 0 && pairs == nullptr) return Invalid("the pairs are null");
     StatePairs named;
     for (size_t i = 0; i < count; ++i) {
-      ALIQUOT_RETURN_IF_ERROR(CheckGiven({pairs[2 * i], pairs[2 * i + 1]}));
+      ALIQUOT_RETURN_IF_ERROR(CheckGiven(pairs[2 * i], pairs[2 * i + 1]));
       named[pairs[2 * i]] = pairs[2 * i + 1];
     }
     ALIQUOT_ASSIGN_OR_RETURN(State made, State::Create(*model->model, named));
@@ -263,7 +258,7 @@ aliquot_status aliquot_state_create(const aliquot_model* model, const char* cons
 }
 
 aliquot_status aliquot_state_clone(const aliquot_state* state, aliquot_state** clone) {
-  return RunWith({state, clone}, [&] {
+  return RunIf(CheckGiven(state, clone), [&] {
     *clone = new aliquot_state{state->model, state->state.Clone()};
     return absl::OkStatus();
   });
@@ -273,8 +268,8 @@ void aliquot_state_destroy(aliquot_state* state) { delete state; }
 
 aliquot_status aliquot_state_run(aliquot_state* state, const aliquot_tensor* feeds, size_t count,
                                  const aliquot_stop* stop, aliquot_result** result) {
-  return RunWith({state, result},
-                 [&] { return RunOneStep(state->state, feeds, count, stop, result); });
+  return RunIf(CheckGiven(state, result),
+               [&] { return RunOneStep(state->state, feeds, count, stop, result); });
 }
 
 int64_t aliquot_state_length(const aliquot_state* state) {
@@ -283,27 +278,27 @@ int64_t aliquot_state_length(const aliquot_state* state) {
 
 aliquot_status aliquot_state_get(const aliquot_state* state, const char* input,
                                  aliquot_result** result) {
-  return RunWith({state, input, result}, [&]() -> absl::Status {
+  return RunIf(CheckGiven(state, input, result), [&]() -> absl::Status {
     ALIQUOT_ASSIGN_OR_RETURN(Tensor value, state->state.Get(input));
     return HandOver(StepResult{{std::move(value)}}, {input}, result);
   });
 }
 
 aliquot_status aliquot_state_set(aliquot_state* state, const aliquot_tensor* value) {
-  return RunWith({state, value}, [&]() -> absl::Status {
+  return RunIf(CheckGiven(state, value), [&]() -> absl::Status {
     ALIQUOT_ASSIGN_OR_RETURN(const Tensor tensor, Borrow(*value));
     return state->state.Set(value->name, tensor);
   });
 }
 
 aliquot_status aliquot_state_truncate(aliquot_state* state, int64_t length) {
-  return RunWith({state}, [&] { return state->state.Truncate(length); });
+  return RunIf(CheckGiven(state), [&] { return state->state.Truncate(length); });
 }
 
 aliquot_status aliquot_state_reorder(aliquot_state* state, const int64_t* indices, size_t count) {
-  return RunWith({state, indices}, [&] { return state->state.Reorder({indices, count}); });
+  return RunIf(CheckGiven(state, indices), [&] { return state->state.Reorder({indices, count}); });
 }
 
 aliquot_status aliquot_state_reset(aliquot_state* state) {
-  return RunWith({state}, [&] { return state->state.Reset(), absl::OkStatus(); });
+  return RunIf(CheckGiven(state), [&] { return state->state.Reset(), absl::OkStatus(); });
 }

@@ -25,7 +25,7 @@ absl::StatusOr<narrow::Panels> PanelsOf(const PrepareContext& node, int64_t k, i
   if (panels.nibbles ? dtype != DType::kUint8 : !is_floats(dtype) && !IsByte(dtype)) {
     return UnsupportedType(dtype);
   }
-  const absl::Status unpacked = Invalid("the weights are not packed in panels");
+  absl::Status unpacked = Invalid("the weights are not packed in panels");
   const int64_t count = CeilDiv(n, kPanelWidth), width = kPanelWidth * (panels.nibbles ? 4 : 1);
   if (shape.rank() != 3 || shape[0] != count || shape[2] != width) return unpacked;
   panels.rows = shape[1] * (panels.nibbles ? narrow::kNibblesInWord : 1);

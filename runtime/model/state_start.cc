@@ -218,8 +218,8 @@ absl::StatusOr<std::vector<StatePart>> StateContents::Start(const Feeds& feeds, 
         return true;
       }
       if (opens) return true;  // The step does not read it.
-      std::optional<Shape> shape = shapes.OfWhole(*carry);
-      if (shape) status.Update(StartAsZeros(*this, dtype, *std::move(shape), part));
+      const std::optional<Shape> shape = shapes.OfWhole(*carry);
+      if (shape) status.Update(StartAsZeros(*this, dtype, *shape, part));
       return shape.has_value();
     };
     if (std::erase_if(unset, start) == 0) {

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cstdlib>
 #include <thread>
 
@@ -59,7 +60,8 @@ class CModels : public testing::Test {
   static std::vector<float> FirstOutput(aliquot_result* result) {
     const aliquot_tensor* output = aliquot_result_outputs(result, nullptr);
     const auto* data = static_cast<const float*>(output->data);
-    std::vector<float> values(data, data + aliquot_tensor_bytes(output) / sizeof(float));
+    std::vector<float> values(aliquot_tensor_bytes(output) / sizeof(float));
+    std::copy_n(data, values.size(), values.begin());
     aliquot_result_destroy(result);
     return values;
   }

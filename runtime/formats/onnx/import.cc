@@ -143,7 +143,8 @@ class Importer {
     if (depth_ == internal::kMaxNesting) {
       return Invalid("functions are nested past the limit of ", internal::kMaxNesting, " levels");
     }
-    if ((reading_.nodes_in_calls += proto.node_size() + 1) > kMaxNodesInCalls) {
+    reading_.nodes_in_calls += proto.node_size() + 1;
+    if (reading_.nodes_in_calls > kMaxNodesInCalls) {
       return Invalid("the calls of functions pass the limit of ", kMaxNodesInCalls, " nodes");
     }
     if (node.input_size() > proto.input_size() || node.output_size() > proto.output_size()) {
