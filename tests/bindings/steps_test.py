@@ -68,7 +68,10 @@ def test_each_turn_of_a_loop_draws_anew():
     assert len(np.unique(model.run({"turns": 100})["y"], axis=0)) == 100
 
 
-def test_ctrl_c_stops_a_step_and_leaves_the_model_usable():
+def test_ctrl_c_stops_a_step_and_leaves_the_model_usable(request):
+    # A shell starts a job in the background with the signal ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     model = load("""(int64 turns, float[8] x) => (float[8] y) {
         y = Loop(turns, "", x) <body = f (int64 i, bool go, float[8] a) => (bool on, float[8] b) {
             on = Identity(go)
