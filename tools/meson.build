@@ -45,13 +45,15 @@ command_sources += configure_file(
   configuration: {'HTML': fs.read('trace/report.html'), 'SCRIPT': fs.read('trace/report.js')},
 )
 
+# Where only the libraries are wanted, the command is left out if it lacks one of its own needs.
+own_need = {'required': get_option('tests') or get_option('python'), 'disabler': true}
 # Neither MPI nor jemalloc changes how these sources compile, so a compiler cache serves the wheel.
 common_deps = [
   runtime_dep, safety_dep,
-  dependency('CLI11', include_type: 'system'),
-  dependency('nlohmann_json', include_type: 'system'),
-  dependency('zlib', include_type: 'system'),
-  cpp.find_library('csv', has_headers: 'csv.h'),
+  dependency('CLI11', include_type: 'system', kwargs: own_need),
+  dependency('nlohmann_json', include_type: 'system', kwargs: own_need),
+  dependency('zlib', include_type: 'system', kwargs: own_need),
+  cpp.find_library('csv', has_headers: 'csv.h', kwargs: own_need),
 ]
 command_deps = common_deps + [collective_dep, jemalloc_dep]
 
