@@ -8,6 +8,7 @@
 
 #include "aliquot/runtime/kernel.h"
 #include "aliquot/runtime/model.h"
+#include "runtime/formats/spill.h"
 
 namespace aliquot::ops {
 namespace {
@@ -15,8 +16,12 @@ namespace {
 size_t HashOfEnds(const Tensor& tensor, size_t most_bytes) {
   const std::string_view bytes(reinterpret_cast<const char*>(tensor.raw()), tensor.bytes());
   const std::hash<std::string_view> hash;
-  if (bytes.size() <= 2 * most_bytes) return hash(bytes);
-  return hash(bytes.substr(0, most_bytes)) * 31 + hash(bytes.substr(bytes.size() - most_bytes));
+  const size_t result =
+      bytes.size() <= 2 * most_bytes
+          ? hash(bytes)
+          : hash(bytes.substr(0, most_bytes)) * 31 + hash(bytes.substr(bytes.size() - most_bytes));
+  internal::Shed(tensor, 0, tensor.bytes());
+  return result;
 }
 
 bool AreEqualConstants(const Value& a, const Value& b) {

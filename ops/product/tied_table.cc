@@ -9,6 +9,7 @@
 #include "ops/prepare/support.h"
 #include "ops/rewrite/rewriter.h"
 #include "runtime/execute/step.h"
+#include "runtime/formats/spill.h"
 
 namespace aliquot::ops::dnn {
 namespace {
@@ -77,20 +78,29 @@ bool CutGatherPanels(CutContext& at) {
 
 // It stops at the first difference, which for unrelated matrices is at once.
 bool IsTransposeOf(const Tensor& matrix, const Tensor& table) {
-  constexpr int64_t kBand = 64;
+  constexpr int64_t kBand = 64, kSlabBytes = 4 << 20;
   const int64_t entries = table.shape()[0], length = table.shape()[1];
   if (!matrix || matrix.dtype() != table.dtype() || matrix.shape() != Shape{length, entries}) {
     return false;
   }
   const auto size = static_cast<int64_t>(SizeOf(table.dtype()));
-  std::vector<std::byte> band(std::min(kBand, entries) * length * size);
-  for (int64_t begin = 0, count = 1; begin < entries; begin += count, count = kBand) {
-    count = std::min(count, entries - begin);
-    StridedCopy(table.dtype(), {count, length}, {1, entries})(matrix.raw() + begin * size,
-                                                              band.data());
-    if (std::memcmp(band.data(), table.raw() + begin * length * size, count * length * size) != 0) {
-      return false;
+  const int64_t most_rows = std::max<int64_t>(kSlabBytes / std::max<int64_t>(entries * size, 1), 1);
+  std::vector<std::byte> tile(kBand * std::min(most_rows, length) * size);
+  for (int64_t row = 0; row < length; row += most_rows) {
+    const int64_t rows = std::min(most_rows, length - row);
+    bool same = true;
+    for (int64_t begin = 0; same && begin < entries; begin += kBand) {
+      const int64_t count = std::min(kBand, entries - begin);
+      StridedCopy(table.dtype(), {count, rows}, {1, entries})(
+          matrix.raw() + (row * entries + begin) * size, tile.data());
+      for (int64_t i = 0; same && i < count; ++i) {
+        same = std::memcmp(&tile[i * rows * size],
+                           table.raw() + ((begin + i) * length + row) * size, rows * size) == 0;
+      }
     }
+    internal::Shed(matrix, row * entries * size, rows * entries * size);
+    internal::Shed(table, 0, table.bytes());
+    if (!same) return false;
   }
   return true;
 }
