@@ -289,8 +289,8 @@ def test_advice_for_a_fine_tune_holds_when_it_is_followed(run, summary):
     }
     for name, promise in promises.items():
         fall = found["peak_bytes"] - summary(name)["peak_bytes"]
-        # The backward pass's temporaries shrink too, and are not promised.
-        assert 0.7 * fall <= promise <= 1.05 * fall, name
+        # One layer's temporaries in the backward pass shrink too, and are not promised.
+        assert fall - 2 * MIB <= promise <= 1.05 * fall, name
     assert "layers.*" in savings["checkpointing"]["finding"]
     assert found["modules_at_peak"][0]["name"] == "layers.*.*"
     assert "large_batch" not in {saving["kind"] for saving in summary("single")["savings"]}
