@@ -142,10 +142,9 @@ class _ModelSpotter:
 
 def _report_models(spotter: _ModelSpotter) -> None:
     for model, outcomes in _job.models().items():
-        reasons = "; ".join(reason for reason in outcomes if reason is not None)
-        places = ["on aliquot"] * (None in outcomes) + [f"on ONNX Runtime: {reasons}"] * bool(
-            reasons
-        )
+        places = ["on aliquot"] if None in outcomes else []
+        if reasons := "; ".join(reason for reason in outcomes if reason is not None):
+            places.append(f"on ONNX Runtime: {reasons}")
         line = f"{model} ran {', and then '.join(places)}"
         warn("".join(each if each.isprintable() else " " for each in line))
     if spotter.has_seen_one:
