@@ -5,8 +5,9 @@
 
 The graphs aim at the fusion, layout, packing and cut passes, and at their near misses. Each runs
 with the default options, with prefer="memory", and under a memory limit; some also at changing
-shapes, with a state, or from a cache of weights. A result is wrong if it differs from ONNX
-Runtime's by much more than rounding noise explains, and onnx.reference does not side with aliquot.
+shapes, with a state, under the least total limit, or from a cache of weights. A result is wrong if
+it differs from ONNX Runtime's by much more than rounding noise explains, and onnx.reference does
+not side with aliquot.
 Each failure is cut down to a few nodes, printed, and saved in DIR. The exit status is 1 if there
 was one. Set ALIQUOT_MAX_TARGET for the other block sizes.
 """

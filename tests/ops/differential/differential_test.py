@@ -24,4 +24,5 @@ def test_random_graphs_match_onnx_runtime(target):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     counts = {word: int(number) for word, number in re.findall(r"'(\w+)': (\d+)", done.stdout)}
-    assert counts["same"] > 0.8 * count and counts["cut"] and counts["resized"], done.stdout
+    assert counts["same"] > 0.8 * count, done.stdout
+    assert all(counts.get(kind) for kind in ("cut", "resized", "total", "narrowed")), done.stdout

@@ -71,6 +71,7 @@ SEQUENCE = {
     m.reshape: 2,
     m.conv: 1,
     w.narrow_weights: 2,
+    w.exact_in_16_bits: 3,
     w.quantized: 4,
     a.written_out: 6,
     a.onnx_op: 6,

@@ -1,7 +1,9 @@
 """Runs one graph in each way that aliquot has, and holds each result against ONNX Runtime's."""
 
+import collections
 import contextlib
 import copy
+import math
 import mmap
 import os
 import re
@@ -145,7 +147,7 @@ class Trial:
         self.path = os.path.join(folder, "model.onnx")
         with open(self.path, "wb") as file:
             file.write(self.model.SerializeToString())
-        self.peer, self.wants, self.notes = None, {}, set()
+        self.peer, self.wants, self.notes = None, {}, collections.Counter()
 
     def want(self, feeds):
         """None if ONNX Runtime refuses the graph or these feeds."""
@@ -159,7 +161,16 @@ class Trial:
         return self.wants[id(feeds)][1]
 
     def load(self, **options):
-        return aliquot.Model(self.path, threads=self.threads, **options)
+        model = aliquot.Model(self.path, threads=self.threads, **options)
+        model.total_limit = options.get("total_memory_limit", math.inf)
+        return model
+
+    def count_memory(self, way, model, stats):
+        self.notes["narrowed"] += stats.narrowed_bytes > 0
+        # Of stages, the report has the most of each kind, which need not come at one time.
+        plans = 0 if stats.unplanned_bytes else stats.cache_bytes
+        if stats.weight_bytes + stats.state_bytes + stats.arena_bytes + plans > model.total_limit:
+            raise Fault("LIMIT", f"{way}: past the total limit of {model.total_limit}: {stats}")
 
     def step(self, way, model, feeds):
         """Gives the memory that it took. Feeds that the peer refuses must only do no harm."""
@@ -180,10 +191,12 @@ class Trial:
         if before != [a.tobytes() for a in feeds.values()]:
             raise Fault("WRONG", f"{way}: a feed was overwritten")
         self.check(way, feeds, outputs)
+        self.count_memory(way, model, outputs.stats)
         return outputs.stats.arena_bytes + outputs.stats.unplanned_bytes
 
     def check(self, way, feeds, outputs):
         want = self.want(feeds)
+        self.notes["steps"] += 1
         for i, value in enumerate(self.case.outputs):
             got = outputs[value.name]
             if difference(got, want[i]) is None:
@@ -191,7 +204,7 @@ class Trial:
             noise = noise_of(self.case._replace(feeds=feeds), want)[i]
             fault = difference(got, want[i], noise)
             if fault is None:
-                self.notes.add("noisy")
+                self.notes["noisy"] += 1
                 continue
             fault = f"{way} {[a.shape for a in feeds.values()][:3]}: {fault}"
             try:
@@ -201,21 +214,64 @@ class Trial:
             if difference(got, reference, noise) is not None:
                 agree = difference(reference, want[i], noise) is None
                 raise Fault("WRONG" if agree else "three-answers", fault)
-            self.notes.add("sides-with-reference")
+            self.notes["sides-with-reference"] += 1
 
     def carry(self, model, pairs):
-        """Each step is judged from the state that it began with, so errors do not add up."""
+        """Yields after each step. Each is judged from the state that it began with, so errors do
+        not add up."""
         state, feeds = model.new_state(pairs), self.case.feeds
         rest = {k: a for k, a in feeds.items() if k not in pairs.values()}
         for name in pairs.values():
             state[name] = feeds[name]
+            yield
         for _ in range(3):
             if self.want(feeds) is None or not all(np.isfinite(state[k]).all() for k in state):
                 return
-            self.notes.add("carried")
-            outputs = dict(model.run(rest, state=state))
+            self.notes["carried"] += 1
+            outputs = model.run(rest, state=state)
             self.check("state", feeds, outputs | {k: state[name] for k, name in pairs.items()})
+            self.count_memory("state", model, outputs.stats)
             feeds = feeds | {name: state[name] for name in pairs.values()}
+            yield
+
+    def least_total(self, steps, **options):
+        """Raises the total limit to what each refusal asks for, which must get past that point.
+        `steps` takes a model, and yields after each thing that may be refused."""
+        limit, reached = 1, -1
+        while True:
+            done = 0
+            try:
+                model = self.load(total_memory_limit=limit, **options)
+                done += 1
+                for _ in steps(model):
+                    done += 1
+                return limit
+            except MemoryError as error:
+                needed = re.search(r"at least (\d+) bytes", str(error))
+                if done <= reached or not needed:
+                    raise
+                limit, reached = int(needed[1]), done
+
+    def run_under_total_limit(self, sequence, pairs, **options):
+        """What fits a new model fits one that has run other shapes."""
+        self.notes["total"] += 1
+        sequence = [feeds for feeds in sequence if self.want(feeds) is not None]
+        limit = max(
+            self.least_total(lambda m, f=feeds: [self.step("least", m, f)], **options)
+            for feeds in sequence
+        )
+        model = self.load(total_memory_limit=limit, **options)
+        for feeds in sequence + sequence[::-1]:
+            self.step("total", model, feeds)
+        if pairs:
+            self.least_total(lambda model: self.carry(model, pairs), **options)
+
+    def run_from_cache(self, sequence, pairs):
+        self.notes["cached"] += 1
+        folder = os.path.join(self.folder, "cache")
+        for way in ("caching", "cached"):
+            self.step(way, self.load(cache_dir=folder), sequence[0])
+        self.run_under_total_limit(sequence[:2], pairs, cache_dir=folder, weight_window="8MiB")
 
     def run(self):
         feeds = self.case.feeds
@@ -225,25 +281,25 @@ class Trial:
         for each in others:
             self.step("resized", plain, each)
             self.step("resized for memory", frugal, each)
-            if self.want(each) is not None:
-                self.notes.add("resized")
+            self.notes["resized"] += self.want(each) is not None
         self.step("again", plain, feeds)  # It finds the arena dirty.
         if pairs := pairs_to_carry(self.case):
-            self.carry(plain, pairs)
+            list(self.carry(plain, pairs))
         if least < most:
-            self.notes.add("cut")
+            self.notes["cut"] += 1
             limit = (least + most) // 2
             if self.step("limit", self.load(memory_limit=limit), feeds) > limit:
                 raise Fault("LIMIT", "the limit was passed")
-        if len(self.case.nodes) % 16 == 0:  # A few, since filling the cache waits for the clock.
-            self.notes.add("cached")
-            for way in ("caching", "cached"):
-                self.step(way, self.load(cache_dir=os.path.join(self.folder, "cache")), feeds)
+        # The rest load many models, so only some graphs take them.
+        if len(self.case.nodes) % 3 == 0:
+            self.run_under_total_limit([feeds, *others], pairs)
+        if len(self.case.nodes) % 16 == 0:
+            self.run_from_cache([feeds, *others], pairs)
 
 
 def judge(case, threads):
     """Gives a verdict, and its detail. Verdicts in capitals are failures. The detail of "same" is
-    a list of what else there is to say."""
+    a count of the steps, and of what else there is to say."""
     with tempfile.TemporaryDirectory() as folder:
         trial = Trial(case, threads, folder)
         if trial.want(case.feeds) is None:
@@ -256,4 +312,4 @@ def judge(case, threads):
             return "LIMIT", str(error)
         except Exception as error:
             return "REFUSED", f"{type(error).__name__}: {error}"
-    return "same", sorted(trial.notes)
+    return "same", trial.notes

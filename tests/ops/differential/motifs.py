@@ -570,7 +570,10 @@ def reduction(b, x):
 
 def softmax(b, x):
     need(x.dtype.kind == "f")
-    return b.op(b.pick(["Softmax", "Softmax", "LogSoftmax"]), x, axis=b.axis(x))
+    # Beside an infinity, the standard's formula for LogSoftmax gives NaN, and the peer's -infinity.
+    return b.op(
+        b.pick(["Softmax", "Softmax", "Softmax" if b.special else "LogSoftmax"]), x, axis=b.axis(x)
+    )
 
 
 def linear(b, x, outputs=None):

@@ -222,6 +222,18 @@ def narrow_weights(b, x):
     return b.op(op, x, weights, **attributes)
 
 
+def exact_in_16_bits(b, x):
+    """Matrices that are large enough to be held in half their width."""
+    need(x.dtype == F32 and x.rank >= 2 and 16 <= x.shape[-1] <= 600 and x.size)
+    width, wide = x.shape[-1], 2**14 // x.shape[-1] + b.between(1, 70)
+    for shape in (width, wide), (wide, width):
+        array = b.array(shape, scale=shape[0] ** -0.5)
+        bfloat16 = (array.view(np.uint32) & 0xFFFF0000).view(F32)
+        x = b.op("MatMul", x, b.constant(b.pick([bfloat16, array.astype(np.float16)])))
+        x = b.op("Relu", x) if b.chance(0.5) else x
+    return x
+
+
 def quantized(b, x):
     """It reads a feed, and its scales are powers of two, so that no rounding can go either way."""
     need(x.name in b.feeds and x.dtype == F32 and x.size and b.opset >= 13 and not b.special)
