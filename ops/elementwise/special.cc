@@ -1,5 +1,6 @@
-// The rarer coefficient-wise ops: trigonometry, IsInf, and those on bits.
+// The rarer coefficient-wise ops: trigonometry, Expm1, Log1p, IsInf, and those on bits.
 #include <cmath>
+#include <utility>
 
 #include "ops/elementwise/elementwise.h"
 
@@ -15,7 +16,8 @@ struct RealFunction {
 constexpr RealFunction kRealFunctions[] = {
     {"Acos", acosf, acos},    {"Acosh", acoshf, acosh}, {"Asin", asinf, asin},
     {"Asinh", asinhf, asinh}, {"Atan", atanf, atan},    {"Atanh", atanhf, atanh},
-    {"Cosh", coshf, cosh},    {"Sinh", sinhf, sinh},    {"Tan", tanf, tan}};
+    {"Cosh", coshf, cosh},    {"Sinh", sinhf, sinh},    {"Tan", tanf, tan},
+    {"Expm1", expm1f, expm1}, {"Log1p", log1pf, log1p}};
 
 absl::StatusOr<ElementLoop> IsInfLoop(const PrepareContext& node) {
   const bool negative = node.attribute<int64_t>("detect_negative") != 0;
@@ -26,34 +28,32 @@ absl::StatusOr<ElementLoop> IsInfLoop(const PrepareContext& node) {
 
 enum class BitOp : uint8_t { kAnd, kOr, kXor, kNot, kLeft, kRight };
 
+// A signed `a` has its sign in all its upper bits, and a negative `b` counts as a large one.
 template <typename T>
 void CombineBits(BitOp op, const ElementRun& run) {
   T* y = reinterpret_cast<T*>(run.output);
   for (int64_t i = 0; i < run.count; ++i) {
-    const uint64_t a = run.input<T>(0)[i * run.steps[0]];
-    const uint64_t b = op == BitOp::kNot ? UINT64_MAX : run.input<T>(1)[i * run.steps[1]];
-    y[i] = static_cast<T>(op == BitOp::kAnd    ? a & b
-                          : op == BitOp::kOr   ? a | b
-                          : op <= BitOp::kNot  ? a ^ b
-                          : b >= 8 * sizeof(T) ? 0
-                          : op == BitOp::kLeft ? a << b
-                                               : a >> b);
+    const T a = run.input<T>(0)[i * run.steps[0]];
+    const auto bits = static_cast<uint64_t>(+a);
+    const auto b =
+        op == BitOp::kNot ? UINT64_MAX : static_cast<uint64_t>(+run.input<T>(1)[i * run.steps[1]]);
+    const bool stays = b < 8 * sizeof(T);
+    y[i] = static_cast<T>(op == BitOp::kAnd    ? bits & b
+                          : op == BitOp::kOr   ? bits | b
+                          : op <= BitOp::kNot  ? bits ^ b
+                          : op == BitOp::kLeft ? (stays ? bits << b : 0)
+                          : stays              ? a >> b
+                                               : -int{std::cmp_less(a, 0)});
   }
 }
 
 absl::StatusOr<ElementLoop> BitLoop(const PrepareContext& node, BitOp op) {
+  using Integers = Types<int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t>;
   const DType dtype = node.input(0).dtype;
   ALIQUOT_RETURN_IF_ERROR(CheckInputTypes(node, dtype));
-  const std::string_view name = NameOf(dtype);
-  if (!name.starts_with("uint") && (op >= BitOp::kLeft || !name.starts_with("int"))) {
-    return UnsupportedType(dtype);
-  }
-  const size_t size = SizeOf(dtype);
-  const auto combine = size == 1   ? CombineBits<uint8_t>
-                       : size == 2 ? CombineBits<uint16_t>
-                       : size == 4 ? CombineBits<uint32_t>
-                                   : CombineBits<uint64_t>;
-  return ElementLoop{dtype, [=](const ElementRun& run) { combine(op, run); }};
+  return Dispatch(Integers(), dtype, [&]<typename T>(T) {
+    return ElementLoop{dtype, [op](const ElementRun& run) { CombineBits<T>(op, run); }};
+  });
 }
 
 absl::StatusOr<ElementLoop> ShiftLoop(const PrepareContext& node) {

@@ -50,6 +50,10 @@ absl::Status Swish(Expansion& to) {
   return to.Finish(to.Times(to[0], to.Op("Sigmoid", {scaled})));
 }
 
+absl::Status Gated(Expansion& to, const char* activation) {
+  return to.Finish(to.Times(to.at().Add(activation, {to[0]}, to.TakeAll()), to[1]));
+}
+
 absl::Status ThresholdedRelu(Expansion& to) {
   const ValueId above = to.Op("Greater", {to[0], to.Like(to.TakeFloat("alpha", 1), to[0])});
   return to.Finish(to.Op("Where", {above, to[0], to.Like(0, to[0])}));
@@ -119,7 +123,8 @@ absl::Status MeanVarianceNormalization(Expansion& to) {
   const ValueId centred = to.Op("Sub", {to[0], to.Op("ReduceMean", {to[0], axes})});
   const ValueId deviation =
       to.Op("Sqrt", {to.Op("ReduceMean", {to.Times(centred, centred), axes})});
-  return to.Finish(to.Op("Div", {centred, to.Plus(deviation, to.Like(1e-9f, to[0]))}));
+  const ValueId epsilon = to.Like(to.TakeFloat("epsilon", 1e-9f), to[0]);
+  return to.Finish(to.Op("Div", {centred, to.Plus(deviation, epsilon)}));
 }
 
 absl::Status LpPool(Expansion& to) {
@@ -236,6 +241,7 @@ constexpr LoweringRule kFunctionRules[] = {
     {"Compress", {2}, Compress},
     {"Det", {1}, [](Expansion& to) { return to.Finish(to.Op("MatrixDeterminant", {to[0]})); }},
     {"EyeLike", {1}, EyeLike},
+    {"GeGLU", {2}, [](Expansion& to) { return Gated(to, "Gelu"); }},
     {"GlobalLpPool", {1}, GlobalLpPool},
     {"GroupNormalization", {3}, GroupNormalization},
     {"HammingWindow",
@@ -265,6 +271,7 @@ constexpr LoweringRule kFunctionRules[] = {
      }},
     {"Shrink", {1}, Shrink},
     {"SimplifiedLayerNormalization", {2}, RmsNormalization},  // ONNX Runtime's, in ONNX's domain.
+    {"SwiGLU", {2}, [](Expansion& to) { return Gated(to, "Swish"); }},
     {"Swish", {1}, Swish},
     {"ThresholdedRelu", {1}, ThresholdedRelu},
 };

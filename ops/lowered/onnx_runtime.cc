@@ -141,6 +141,8 @@ ValueId WithBias(Expansion& to, ValueId operand, ValueId bias, ValueId begin, Va
 
 absl::Status MultiHeadAttention(Expansion& to) {
   ALIQUOT_RETURN_IF_ERROR(RefuseInputs(to.at(), 8, {"past_sequence_length", "cache_indirection"}));
+  if (!to.has(1) || !to.has(2))
+    return Unsupported("packed forms, without 'key' or 'value', are not supported");
   if (to.wants(3)) return Unsupported("the output 'qk' is not supported");
   ValueId parts[] = {to[0], to[1], to[2]};
   if (to.has(3)) {
@@ -168,7 +170,7 @@ constexpr LoweringRule kOnnxRuntimeRules[] = {
     {"com.microsoft.FastGelu", {1, 2}, FastGelu},
     {"com.microsoft.FusedMatMul", {2}, FusedMatMul},
     {"com.microsoft.Gelu", {1}, BiasGelu},
-    {"com.microsoft.MultiHeadAttention", {3, 10}, MultiHeadAttention},
+    {"com.microsoft.MultiHeadAttention", {1, 10}, MultiHeadAttention},
     {"com.microsoft.QAttention", {5, 9}, QAttention},
     {"com.microsoft.QuickGelu", {1}, QuickGelu},
     {"com.microsoft.RotaryEmbedding", {4}, FusedRotaryEmbedding},

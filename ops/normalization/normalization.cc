@@ -209,7 +209,7 @@ void LowerBatchNormalization(Rewriter& at) {
   }
   while (node.outputs.size() > 1 && node.outputs.back() == kNoValue) node.outputs.pop_back();
   if (at.Take<int64_t>("training_mode", 0) != 0 || node.outputs.size() > 1) {
-    return at.Fail(Unsupported("training mode is not supported"));
+    return at.Fail(Unsupported("'training_mode' and its outputs are not supported"));
   }
   at.Take("momentum", 0.0f);  // It has no effect outside training.
   const ValueId variance = at.input(4);

@@ -481,3 +481,28 @@ def test_an_old_clip_has_finite_bounds_by_default(command):
     x = np.float32([-np.inf, np.inf])
     y = command.save([node("Clip", ["x"], ["y"], min=0.5)], x, opset=9).run()
     assert y.tolist() == [0.5, np.finfo(np.float32).max]
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int64, np.uint16])
+@pytest.mark.parametrize("direction", ["LEFT", "RIGHT"])
+def test_a_shift_keeps_the_sign_and_may_be_of_any_size(command, dtype, direction):
+    x = np.array([[-128], [-3], [0], [5], [127]]).astype(dtype)
+    by = np.array([-1, 0, 1, 7, 8, 16, 63, 64]).astype(dtype)
+    shift = node("BitShift", ["x", "by"], ["y"], direction=direction)
+    want = np.left_shift(x, by) if direction == "LEFT" else np.right_shift(x, by)
+    assert np.array_equal(command.save([shift], x, opset=28, by=by).run(), want)
+
+
+@pytest.mark.parametrize(
+    ("op", "operands", "function"),
+    [
+        ("Expm1", 1, math.expm1),
+        ("Log1p", 1, math.log1p),
+        ("SwiGLU", 2, lambda x: x * x / (1 + math.exp(-x))),
+        ("GeGLU", 2, lambda x: x * x * (1 + math.erf(x / math.sqrt(2))) / 2),
+    ],
+)
+def test_functions_of_the_newest_opsets(command, op, operands, function):
+    x = np.float32([-0.9, -1e-8, 1e-8, 0.5, 3])
+    y = command.save([node(op, ["x"] * operands, ["y"])], x, opset=29).run()
+    np.testing.assert_allclose(y, [function(float(each)) for each in x], rtol=1e-5)

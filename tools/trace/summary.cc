@@ -166,7 +166,7 @@ Json ModulesAtPeak(const Names& names, const Profile& profile, size_t top) {
   std::map<std::string, uint64_t> sums;
   for (const auto& [module, bytes] : profile.totals().peak_bytes_by_module) {
     std::vector<std::string> parts = absl::StrSplit(names.text(module), '.');
-    std::ranges::replace_if(parts, IsNumeral, "*");
+    std::ranges::replace_if(parts, IsNumeral, std::string("*"));
     sums[absl::StrJoin(parts, ".")] += bytes;
   }
   using Row = std::pair<std::string, uint64_t>;
