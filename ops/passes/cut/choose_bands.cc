@@ -198,7 +198,7 @@ class BandSearch {
         extra += 2 * Bytes(output) / kBytesPerCycle;
       }
       if (keeps && own > made) {
-        fixed += 2 * (own - made);
+        fixed += own - made;
         extra += ((2 * own - made) / kBytesPerCycle + kCyclesPerNode) / share;
         working_peak = std::max(working_peak, windows + own + made);
       }

@@ -1,7 +1,6 @@
 #include "ops/passes/cut/pieces.h"
 
 #include <algorithm>
-#include <array>
 
 #include "ops/passes/cut/apply.h"
 #include "ops/prepare/support.h"
@@ -45,11 +44,34 @@ struct Passage {
   std::optional<size_t> scratch_offset;
 };
 
+// What each piece leaves for the next. It is written over what the last piece left, or, if that is
+// still to be read, in scratch first.
+struct Kept {
+  TensorType type;
+  std::optional<size_t> scratch_offset;
+};
+
+// Whether a body has done with an input before it writes anything in the storage of an output.
+bool CanWriteOver(const internal::Program& body, size_t input, int output) {
+  const auto is_there = [&](const internal::Home& home) {
+    return home.region >= 0 && body.regions[home.region].output == output;
+  };
+  bool has_written = false;
+  for (const internal::Instruction& instruction : body.instructions) {
+    has_written |= std::ranges::any_of(instruction.outputs, is_there, &internal::Result::home);
+    if (std::ranges::count(instruction.node->inputs, body.graph.inputs[input].value) > 0 &&
+        (has_written || instruction.outputs[0].view_of >= 0)) {
+      return false;
+    }
+  }
+  return true;
+}
+
 struct CompiledRun {
   std::shared_ptr<const internal::Program> program;
   int64_t count;
   std::vector<Passage> inputs, outputs;
-  std::vector<TensorType> kept;  // What each piece leaves for the next.
+  std::vector<Kept> kept;
 };
 
 struct PiecesKernel {
@@ -61,9 +83,8 @@ struct PiecesKernel {
     std::vector<const Tensor*> feeds(fed.size());
     for (size_t i = 0; i < fed.size(); ++i) feeds[i] = &fed[i];
     size_t copied = 0;
-    int turn = 0;
     for (const CompiledRun& run : runs) {
-      for (int64_t n = 0; n < run.count; ++n, turn ^= 1) {
+      for (int64_t n = 0; n < run.count; ++n) {
         for (int i = 0; i < context.num_inputs(); ++i) {
           const Passage& port = run.inputs[i];
           Tensor whole = context.input(i);
@@ -76,8 +97,10 @@ struct PiecesKernel {
         buffers.reserve(run.outputs.size() + run.kept.size());
         for (int i = 0; i < std::ssize(run.outputs); ++i)
           buffers.push_back(run.outputs[i].Piece(context, context.output(i), n));
-        for (size_t i = 0; i < run.kept.size(); ++i)
-          buffers.push_back(Step::ScratchTensor(context, kept_offsets[i][turn], run.kept[i]));
+        for (size_t i = 0; i < run.kept.size(); ++i) {
+          const auto& [type, offset] = run.kept[i];
+          buffers.push_back(Step::ScratchTensor(context, offset.value_or(kept_offsets[i]), type));
+        }
         ALIQUOT_ASSIGN_OR_RETURN(
             std::vector<Tensor> made,
             Step::RunNested(context, *run.program, feeds, std::move(buffers), /*in_scratch=*/true));
@@ -88,8 +111,13 @@ struct PiecesKernel {
           port.Copy(whole.raw(), made[i].raw(), whole.shape()[port.axis], n, /*to_piece=*/false);
           copied += port.type.bytes();
         }
-        std::move(made.begin() + std::ssize(run.outputs), made.end(),
-                  fed.begin() + static_cast<ptrdiff_t>(ports));
+        for (size_t i = 0; i < run.kept.size(); ++i) {
+          Tensor& next = fed[ports + i] =
+              Step::ScratchTensor(context, kept_offsets[i], run.kept[i].type);
+          if (!run.kept[i].scratch_offset) continue;
+          std::copy_n(made[run.outputs.size() + i].raw(), next.bytes(), next.raw());
+          copied += next.bytes();
+        }
       }
     }
     context.RecordCopy(copied, Reason::kNotContiguous);
@@ -97,7 +125,7 @@ struct PiecesKernel {
   }
 
   std::vector<CompiledRun> runs;
-  std::vector<std::array<size_t, 2>> kept_offsets;  // A piece reads one, and writes the other.
+  std::vector<size_t> kept_offsets;
 };
 
 absl::StatusOr<Kernel> PreparePieces(PrepareContext& node) {
@@ -138,13 +166,15 @@ absl::StatusOr<Kernel> PreparePieces(PrepareContext& node) {
       (is_input ? run.inputs : run.outputs).push_back(std::move(passage));
     }
     for (size_t i = 0; i < most_kept.size(); ++i) {
-      run.kept.push_back(*body.values[body.outputs[node.num_outputs() + i]].type);
-      most_kept[i] = std::max(most_kept[i], run.kept[i].bytes());
+      const int output = node.num_outputs() + static_cast<int>(i);
+      Kept& kept = run.kept.emplace_back(Kept{*body.values[body.outputs[output]].type});
+      if (!CanWriteOver(*run.program, node.num_inputs() + i, output))
+        kept.scratch_offset = reserve(end, kept.type.bytes());
+      most_kept[i] = std::max(most_kept[i], kept.type.bytes());
     }
     scratch = std::max(scratch, end);
   }
-  for (const size_t bytes : most_kept)
-    kernel.kept_offsets.push_back({reserve(scratch, bytes), reserve(scratch, bytes)});
+  for (const size_t bytes : most_kept) kernel.kept_offsets.push_back(reserve(scratch, bytes));
   node.SetScratchBytes(scratch);
   for (int i = 0; i < node.num_outputs(); ++i) {
     // Each in a layout of its own, which SetOutput cannot say.

@@ -333,6 +333,12 @@ def pool(b, x):
     )
 
 
+def is_exact_at_ties(old, new):
+    """Whether the peer's float32 scale finds each position that lies on an element or midway."""
+    scale = np.float32(new) / np.float32(old)
+    return all(np.float32(k) / scale == k * old // new for k in range(2 * new) if k * old % new == 0)
+
+
 def resize(b, x):
     need(x.rank == 4 and x.dtype == F32 and x.size)
     # Whether a NaN with a weight of zero spreads is not defined, and the peer differs by path.
@@ -370,6 +376,7 @@ def resize(b, x):
     if not front:
         attributes["keep_aspect_ratio_policy"] = b.pick([None, "not_larger", "not_smaller"])
     sizes = [b.pick([d, 2 * d, b.between(1, 2 * d + 1)]) for d in x.shape[2:]]
+    need(mode != "nearest" or (not b.dynamic and all(map(is_exact_at_ties, x.shape[2:], sizes))))
     return b.op(
         "Resize",
         x,
