@@ -143,11 +143,14 @@ void PackTiedTable(Rewriter& at) {
   if (shape) at.node().inputs[0] = ToPanels(to, to[0], (*shape)[0], (*shape)[1], false);
 }
 
-// A constant of finite floats, one for each channel of the images that it broadcasts to.
+// A constant of finite floats: one for all the channels of the images that it broadcasts to, or one
+// for each.
 bool IsPerChannel(const Rewriter& at, ValueId value, int64_t channels) {
   const Tensor tensor = at.constant(value);
   const std::span<const float> values = tensor.values<float>();
-  return (tensor.shape() == Shape{channels, 1, 1} || tensor.shape() == Shape{1, channels, 1, 1}) &&
+  const Shape& shape = tensor.shape();
+  return (shape == Shape{channels, 1, 1} || shape == Shape{1, channels, 1, 1} ||
+          (values.size() == 1 && shape.rank() <= 4)) &&
          !values.empty() && std::ranges::all_of(values, [](float x) { return std::isfinite(x); });
 }
 
@@ -172,7 +175,7 @@ bool FoldIntoConv(Rewriter& at) {
   } else {
     const bool copies_weights = op == "Mul" && at.index().sole_reader(weights) < 0;
     if (copies_weights || !IsPerChannel(at, at.input(1 - side), channels[0])) return false;
-    (op == "Mul" ? scale : shift) = at.Reshape(at.input(1 - side), channels);
+    (op == "Mul" ? scale : shift) = at.Add("Expand", {at.Reshape(at.input(1 - side), {-1}), at.AddInts({channels[0]})});
   }
   ValueId bias = conv->inputs.size() > 2 ? conv->inputs[2] : kNoValue;
   if (scale != kNoValue) {

@@ -1,12 +1,35 @@
 #include "ops/tensor/remap.h"
 
 #include <cstring>
+#include <optional>
 
 #include "ops/prepare/support.h"
 #include "ops/tensor/chunks.h"
 
 namespace aliquot::ops {
 namespace {
+
+// The sources of an axis's indices. Those of the run are not listed.
+struct SourceTable {
+  static int64_t EntriesOf(const AxisMap& map) { return map.size - (map.run_end - map.run_begin); }
+
+  SourceTable(const AxisMap& map, int64_t* entries)
+      : before(entries, map.run_begin),
+        after(entries + map.run_begin, map.size - map.run_end),
+        run_end(map.run_end),
+        run_source(map.run_begin < run_end ? map.source(map.run_begin) : 0) {
+    for (int64_t i = 0; i < std::ssize(before); ++i) before[i] = map.source(i);
+    for (int64_t i = 0; i < std::ssize(after); ++i) after[i] = map.source(run_end + i);
+  }
+
+  int64_t operator[](int64_t index) const {
+    if (index >= run_end) return after[index - run_end];
+    return index < std::ssize(before) ? before[index] : run_source + index - std::ssize(before);
+  }
+
+  std::span<int64_t> before, after;
+  int64_t run_end, run_source;
+};
 
 // A row is the last mapped axis and all that follow it.
 class Remap {
@@ -16,8 +39,8 @@ class Remap {
       : last_(maps.back()), in_(in), out_(out), fill_(fill), tables_(last_.axis + 1) {
     auto* entry = reinterpret_cast<int64_t*>(scratch.data());
     for (const AxisMap& map : maps) {
-      tables_[map.axis] = entry;
-      for (int64_t i = 0; i < map.size; ++i) *entry++ = map.source(i);
+      tables_[map.axis].emplace(map, entry);
+      entry += SourceTable::EntriesOf(map);
     }
     chunk_ = in.shape().elements(last_.axis + 1, in.shape().rank()) * SizeOf(in.dtype());
   }
@@ -48,7 +71,7 @@ class Remap {
     for (int axis = last_.axis - 1; axis >= 0; --axis) {
       int64_t index = row % out_.shape()[axis];
       row /= out_.shape()[axis];
-      if (tables_[axis] != nullptr) index = tables_[axis][index];
+      if (const auto& table = tables_[axis]) index = (*table)[index];
       if (index == kOutside) return kOutside;
       source += index * stride;
       stride *= in_.shape()[axis];
@@ -57,21 +80,21 @@ class Remap {
   }
 
   void WriteRow(const std::byte* in, std::byte* out) const {
-    const std::span<const int64_t> table(tables_[last_.axis], last_.size);
+    const SourceTable& table = *tables_[last_.axis];
     const int64_t begin = last_.run_begin;
     const int64_t end = last_.run_end;
-    SelectChunks(in, table.first(begin), chunk_, out, fill_);
+    SelectChunks(in, table.before, chunk_, out, fill_);
     if (begin < end) {
-      std::memcpy(out + begin * chunk_, in + table[begin] * chunk_, (end - begin) * chunk_);
+      std::memcpy(out + begin * chunk_, in + table.run_source * chunk_, (end - begin) * chunk_);
     }
-    SelectChunks(in, table.subspan(end), chunk_, out + end * chunk_, fill_);
+    SelectChunks(in, table.after, chunk_, out + end * chunk_, fill_);
   }
 
   const AxisMap& last_;
   const Tensor& in_;
   Tensor& out_;
   std::span<const std::byte> fill_;
-  absl::InlinedVector<const int64_t*, 6> tables_;  // Null for an axis that stays.
+  absl::InlinedVector<std::optional<SourceTable>, 6> tables_;  // Absent for an axis that stays.
   size_t chunk_ = 0;
 };
 
@@ -89,7 +112,7 @@ absl::StatusOr<Kernel> PrepareRemap(PrepareContext& node, std::vector<AxisMap> m
     return Kernel();
   }
   size_t entries = 0;
-  for (const AxisMap& map : maps) entries += bytes > 0 ? map.size : 0;
+  for (const AxisMap& map : maps) entries += bytes > 0 ? SourceTable::EntriesOf(map) : 0;
   node.SetScratchBytes(entries * sizeof(int64_t));
   if (fill_input >= 0 && !node.has_input(fill_input)) fill_input = -1;
 

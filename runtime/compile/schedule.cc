@@ -86,15 +86,35 @@ Order MostFreedFirst(const Graph& graph, const GraphIndex& index, const std::vec
   return order;
 }
 
+// A node that needs no other frees nothing, so it should run only when another needs it.
+Order WithSourcesLate(const Order& order, const std::vector<Order>& needs) {
+  std::vector<bool> is_awaited(needs.size());
+  for (const Order& each : needs) {
+    for (const int need : each) is_awaited[need] = needs[need].empty();
+  }
+  std::vector<bool> is_put_off = is_awaited;
+  Order late;
+  late.reserve(order.size());
+  for (const int node : order) {
+    for (const int need : needs[node]) {
+      if (is_awaited[need]) late.push_back(need);
+      is_awaited[need] = false;
+    }
+    if (!is_put_off[node]) late.push_back(node);
+  }
+  return late;
+}
+
 }  // namespace
 
 std::vector<Order> CandidateOrders(const Graph& graph) {
   const GraphIndex index(graph);
   const std::vector<Order> needs = Needs(graph, index);
-  std::vector<Order> orders(1, Order(graph.nodes.size()));
-  std::iota(orders[0].begin(), orders[0].end(), 0);
-  for (const auto make : {OutputByOutput, MostFreedFirst}) {
-    Order order = make(graph, index, needs);
+  Order own(graph.nodes.size());
+  std::iota(own.begin(), own.end(), 0);
+  std::vector<Order> orders;
+  for (Order order : {WithSourcesLate(own, needs), OutputByOutput(graph, index, needs),
+                      WithSourcesLate(MostFreedFirst(graph, index, needs), needs)}) {
     if (std::ranges::count(orders, order) == 0) orders.push_back(std::move(order));
   }
   return orders;
