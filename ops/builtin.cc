@@ -102,6 +102,7 @@ GraphPass GatherFromProducts;
 InputPass KeepImagesBlocked;
 NodePass LowerGemm;
 NodePass PackWeights;
+GraphPass StaggerTiles;
 }  // namespace dnn
 
 namespace cut {
@@ -220,6 +221,7 @@ void RegisterPasses() {
       {"merge-folded-weights", kSimplify, 5, OnGraph(MergeEqualWeights)},
       {"pack-weights", kSimplify, 10, OnEachNode(dnn::PackWeights)},
       {"widen-packed-weights", kSimplify, 11, OnEachNode(WidenPackedWeights)},
+      {"stagger-tiles", kSimplify, 12, OnGraph(dnn::StaggerTiles)},
 
       {"split-merged-heads", kFuse, -30, OnEachNode(attention::SplitMergedHeads)},
       {"fuse-attention", kFuse, -20, OnEachNode(attention::FuseAttention)},

@@ -40,6 +40,7 @@ struct Convolution {
   Activation activation;
   int threads = 1;             // The most for which there is scratch.
   bool saves_scratch = false;  // At some cost in time, and with the same bits.
+  int64_t tile_shift = 0;      // Winograd's first tiles begin so many rows above the image.
 };
 
 struct ConvolutionOperands {
@@ -58,7 +59,7 @@ size_t ScratchToUnfold(const Convolution& problem);
 void ConvolveByUnfolding(const Convolution& problem, const ConvolutionOperands& operands);
 
 // Winograd's method, for kBlocked with one group and a dense 3×3 window that moves by 1. It makes
-// square tiles, from the image's first output on, and an output's rounding depends on all that its
+// square tiles, from the image's first column on, and an output's rounding depends on all that its
 // tile reads. NaN and infinity reach only the outputs whose windows have them.
 inline constexpr int64_t kWinogradTile = 4;
 // The fewest pixels for which it is estimated to be the faster; 0 if it never is.

@@ -24,7 +24,7 @@ constexpr int64_t kLeastTiles = 24, kMostTiles = 48, kTilesToSaveScratch = 12;
 struct Plan {
   explicit Plan(const Convolution& problem)
       : across(CeilDiv(problem.window.output[1], kOut)),
-        in_image(across * CeilDiv(problem.window.output[0], kOut)),
+        in_image(across * CeilDiv(problem.tile_shift + problem.window.output[0], kOut)),
         all(problem.batch * in_image),
         depth(EvenPart(problem.inputs / BlockSize(), kMostDepth / BlockSize()) * BlockSize()),
         slices(CeilDiv(problem.inputs, depth)),
@@ -146,7 +146,7 @@ class Worker {
     count_ = plan_.all * (group + 1) / plan_.groups - first;
     for (int64_t i = 0; i < count_; ++i) {
       const int64_t at = (first + i) % plan_.in_image;
-      tiles_[i] = {(first + i) / plan_.in_image, at / plan_.across * kOut,
+      tiles_[i] = {(first + i) / plan_.in_image, at / plan_.across * kOut - problem_.tile_shift,
                    at % plan_.across * kOut};
     }
     for (int64_t input = 0; input < problem_.inputs; input += kLineFloats) SpreadInputs(input);
@@ -293,8 +293,9 @@ class Worker {
     HWY_ALIGN float half[kOut * kIn * kLanes], sums[kOut * kOut * kLanes];
     for (int64_t t = 0; t < count_; ++t, terms += plan_.width) {
       const Tile tile = tiles_[t];
+      const int64_t top = std::max<int64_t>(tile.row, 0);
       float* const y = operands_.y + (tile.sample * problem_.outputs + output) * height * width +
-                       (tile.row * width + tile.column) * kLanes;
+                       (top * width + tile.column) * kLanes;
       for (int64_t i = 0; i < kIn; ++i) {
         TransformOutputs(terms + i * stride, kIn * stride, half + i * kLanes, kIn * kLanes);
       }
@@ -313,8 +314,8 @@ class Worker {
         ConvolveExactly(tile, output, sums);
       const int64_t rows = std::min(kOut, height - tile.row),
                     columns = std::min(kOut, width - tile.column);
-      for (int64_t i = 0; i < rows; ++i) {
-        float* const row = y + i * width * kLanes;
+      for (int64_t i = top - tile.row; i < rows; ++i) {
+        float* const row = y + (tile.row + i - top) * width * kLanes;
         for (int64_t j = 0; j < columns; ++j) {
           Vector sum = hn::Add(Load(sums + (i * kOut + j) * kLanes), bias);
           if (adds) sum = hn::Add(sum, Load(row + j * kLanes));

@@ -1,4 +1,5 @@
 // Conv and ConvTranspose on plain tensors, and _Conv, which packing.cc makes of most of them.
+#include "aliquot/runtime/model.h"
 #include "ops/elementwise/activation.h"
 #include "ops/prepare/bands.h"
 #include "ops/prepare/cuts.h"
@@ -73,6 +74,19 @@ bool IsTiled(const Attributes& attributes, const Shape& output) {
   return least == kAlwaysTiled || (least > 0 && pixels >= least && fills_tiles);
 }
 
+// Each tiled convolution begins its tiles a row higher than the one before it. A band of them then
+// needs just the rows that a band of those has made, and not most of the next as well. That takes a
+// row of tiles more, which only a tall image can spare.
+constexpr const char* kTileShift = "tile_shift";
+constexpr int64_t kLeastRowsToShift = 32 * kWinogradTile;
+
+int64_t TileShift(const Attributes& attributes, const Shape& output) {
+  const bool is_band = attributes.Get<int64_t>(kTiledFrom) == kAlwaysTiled;
+  return is_band || output[2] >= kLeastRowsToShift
+             ? attributes.Get<int64_t>(kTileShift) & (kWinogradTile - 1)
+             : 0;
+}
+
 // The rank of the packed weights tells their form.
 absl::StatusOr<Kernel> PrepareBlocked(PrepareContext& node) {
   const Shape& x = node.input(0).shape;
@@ -119,6 +133,7 @@ absl::StatusOr<Kernel> PrepareBlocked(PrepareContext& node) {
       window.strides != Ints{1, 1} || window.dilations != Ints{1, 1}) {
     return Invalid("it cannot be tiled");
   }
+  problem.tile_shift = TileShift(node.attributes(), output);
   return PrepareConvolution(node, std::move(problem), output, ConvolveByWinograd,
                             ScratchForWinograd);
 }
@@ -155,16 +170,29 @@ bool BandConvolution(BandContext& at) {
 bool BandBlocked(BandContext& at) {
   if (!BandConvolution(at)) return false;
   const bool is_tiled = IsTiled(at.node.attributes, at.output());
-  if (is_tiled) at.grain = kWinogradTile;
-  at.fit = [is_tiled, fit = std::move(at.fit)](Graph& graph, Node& node, RowRange needs,
-                                               RowRange given) {
+  if (is_tiled) {
+    at.grain = kWinogradTile;
+    at.grain_shift = TileShift(at.node.attributes, at.output());
+  }
+  at.fit = [is_tiled, shift = at.before + at.grain_shift, fit = std::move(at.fit)](
+               Graph& graph, Node& node, RowRange needs, RowRange given) {
     fit(graph, node, needs, given);
     node.attributes.Set(kTiledFrom, is_tiled ? kAlwaysTiled : 0);
+    node.attributes.Set(kTileShift, (needs.begin + shift) % kWinogradTile);
   };
   return true;
 }
 
 }  // namespace
+
+absl::Status StaggerTiles(Graph& graph, const ModelOptions& /*options*/) {
+  int64_t count = 0;
+  for (Node& node : graph.nodes) {
+    if (node.op == "_Conv" && node.attributes.Get<int64_t>(kTiledFrom) > 0)
+      node.attributes.Set(kTileShift, count++ % kWinogradTile);
+  }
+  return absl::OkStatus();
+}
 
 void RegisterConvolutions() {
   RegisterOp({.name = "Conv",
@@ -182,8 +210,8 @@ void RegisterConvolutions() {
               .band = [](BandContext& at) { return BandTransposedWindow(at, KernelOf(at)); }});
   RegisterOp({.name = "_Conv",
               .inputs = {2, 4},
-              .attributes =
-                  WithActivationAttributes(WithWindowAttributes({{"group", 1}, {kTiledFrom, 0}})),
+              .attributes = WithActivationAttributes(
+                  WithWindowAttributes({{"group", 1}, {kTiledFrom, 0}, {kTileShift, 0}})),
               .forwards = {{3, 0}},
               .prepare = PrepareBlocked,
               .cut = CutBlocked,

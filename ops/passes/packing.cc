@@ -175,7 +175,8 @@ bool FoldIntoConv(Rewriter& at) {
   } else {
     const bool copies_weights = op == "Mul" && at.index().sole_reader(weights) < 0;
     if (copies_weights || !IsPerChannel(at, at.input(1 - side), channels[0])) return false;
-    (op == "Mul" ? scale : shift) = at.Add("Expand", {at.Reshape(at.input(1 - side), {-1}), at.AddInts({channels[0]})});
+    (op == "Mul" ? scale : shift) =
+        at.Add("Expand", {at.Reshape(at.input(1 - side), {-1}), at.AddInts({channels[0]})});
   }
   ValueId bias = conv->inputs.size() > 2 ? conv->inputs[2] : kNoValue;
   if (scale != kNoValue) {

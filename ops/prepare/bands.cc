@@ -10,6 +10,13 @@ RowRange BandContext::Needs(size_t input, RowRange rows) const {
   return {divide(rows.begin * stride - before), divide((rows.end - 1) * stride + after) + 1};
 }
 
+RowRange BandContext::InWholeGrains(RowRange rows) const {
+  const auto floor = [&](int64_t row) {
+    return row - ((row + grain_shift) % grain + grain) % grain;
+  };
+  return {floor(rows.begin), floor(rows.end + grain - 1)};
+}
+
 }  // namespace aliquot::internal
 
 namespace aliquot::ops {

@@ -32,6 +32,8 @@ struct BandContext {
   // The rows of an input that these rows of the output need. They may reach past its ends.
   RowRange Needs(size_t input, RowRange rows) const;
 
+  RowRange InWholeGrains(RowRange rows) const;  // Of the output. They too may reach past its ends.
+
   const Graph& graph;
   const Node& node;
   std::vector<Use> uses;  // One for each input.
@@ -41,8 +43,9 @@ struct BandContext {
   int64_t stride = 1, factor = 1, before = 0, after = 0;
   // Given such rows, the node makes more than was asked for, from row (first × factor) on.
   bool makes_more = false;
-  // It makes its rows in groups of so many, from the first on, and no band may part a group.
-  int64_t grain = 1;
+  // It makes its rows in groups of so many, and no band may part a group. The first group begins
+  // `grain_shift` rows above the image.
+  int64_t grain = 1, grain_shift = 0;
   // It multiplies each pixel by all of input 1, which tells what a row costs.
   bool multiplies = false;
   bool has_channels_last = false;  // Set it before BandSlidingWindow.

@@ -8,7 +8,8 @@
 namespace aliquot::internal {
 
 // Distinct valid orders of a settled graph, as indices of its nodes: first its own, then depth
-// first from the outputs, then always the ready node that frees the most. In each, a node that needs no other runs as late as it can, and nodes with side effects keep their order.
+// first from the outputs, then always the ready node that frees the most. In each, a node that
+// needs no other runs as late as it can, and nodes with side effects keep their order.
 std::vector<std::vector<int>> CandidateOrders(const Graph& graph);
 
 }  // namespace aliquot::internal

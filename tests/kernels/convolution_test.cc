@@ -223,7 +223,8 @@ TEST_P(ConvolutionTest, WinogradKeepsNanAndInfinityInTheirWindows) {
            .size = size,
            .window = {{3, 3}, {1, 1}, {1, 1}, before, after, output},
            .accumulates = Between(0, 1) == 1,
-           .activation = kActivations[round % 3]},
+           .activation = kActivations[round % 3],
+           .tile_shift = Between(0, kWinogradTile - 1)},
           1 + round % 3, /*tiles=*/true, round % 2 == 0 ? NAN : kInfinity);
   }
 }

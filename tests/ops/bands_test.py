@@ -26,6 +26,12 @@ def denoiser(folder, rows):
     return banded(net, net.Sub("x", net.conv(x, 32, 3, 3)))
 
 
+def test_a_layer_holds_few_rows_beyond_its_overlap(tmp_path):
+    layers, row = 4, 32 * 160 * 4
+    scratch = 2**18  # Winograd's.
+    assert denoiser(tmp_path, 262)["arena_bytes"] < scratch + (2 * layers + 24) * row
+
+
 def test_a_taller_image_needs_no_more(tmp_path):
     short, tall = denoiser(tmp_path, 131), denoiser(tmp_path, 655)
     assert short["arena_bytes"] < 32 * 131 * 160 * 4 / 2

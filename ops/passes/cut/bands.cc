@@ -18,12 +18,6 @@ namespace {
 
 constexpr int kRowAxis = BandContext::kRowAxis;
 
-// Rows may be negative.
-int64_t FloorTo(int64_t row, int64_t grain) { return row - (row % grain + grain) % grain; }
-RowRange InWholeGrains(RowRange rows, int64_t grain) {
-  return {FloorTo(rows.begin, grain), FloorTo(rows.end + grain - 1, grain)};
-}
-
 class BandLoop {
  public:
   BandLoop(const Graph& graph, const internal::GraphIndex& index, const Banding& banding)
@@ -174,7 +168,7 @@ class BandLoop {
       const Image& made = images_[link->output];
       int64_t& end = ends[link->output];
       if (made.is_output) end = std::max(end, (band + 1) * made.step);
-      end = std::min(InWholeGrains({0, end}, link->rule.grain).end, made.rows);
+      end = std::min(link->rule.InWholeGrains({0, end}).end, made.rows);
       ForEachImage(*link, [&](size_t input, int image) {
         ends[image] = std::max(ends[image], link->rule.Needs(input, {end - 1, end}).end);
       });
@@ -224,7 +218,7 @@ class BandLoop {
         if (image.is_output)
           widen(rows.window, Clip({index * image.step, (index + 1) * image.step}, output));
         if (rows.window.size() > 0)
-          rows.window = Clip(InWholeGrains(rows.window, link->rule.grain), output);
+          rows.window = Clip(link->rule.InWholeGrains(rows.window), output);
         rows.made = rows.window;
       }
       if (rows.made.size() == 0) continue;
@@ -248,6 +242,7 @@ class BandLoop {
     for (const Link& link : links_) {
       const RowRange made = band[link.output].made;
       if (made.size() == 0) continue;
+      form.push_back(made.begin - link.rule.InWholeGrains(made).begin);
       ForEachImage(link, [&](size_t input, int image) {
         const RowRange needs = link.rule.Needs(input, made), given = Clip(needs, image);
         const int64_t origin = band[image].window.begin;

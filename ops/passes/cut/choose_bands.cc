@@ -188,8 +188,9 @@ class BandSearch {
         halos.erase(read);
       }
       if (grain > 1) {
-        halo.after = std::ceil(halo.after / grain) * grain;
-        if (!keeps) halo.before = std::ceil(halo.before / grain) * grain;
+        const auto shift = static_cast<double>(rule.grain_shift);
+        halo.after = std::ceil((halo.after + shift) / grain) * grain - shift;
+        if (!keeps) halo.before = std::ceil((halo.before - shift) / grain) * grain + shift;
       }
       const double own = window(output, halo);
       const double made = keeps ? share * Bytes(output) : own;

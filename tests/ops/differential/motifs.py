@@ -336,7 +336,9 @@ def pool(b, x):
 def is_exact_at_ties(old, new):
     """Whether the peer's float32 scale finds each position that lies on an element or midway."""
     scale = np.float32(new) / np.float32(old)
-    return all(np.float32(k) / scale == k * old // new for k in range(2 * new) if k * old % new == 0)
+    return all(
+        np.float32(k) / scale == k * old // new for k in range(2 * new) if k * old % new == 0
+    )
 
 
 def resize(b, x):
