@@ -8,6 +8,7 @@ runtime_sources += files(
   'cut/choose_bands.cc',
   'cut/pieces.cc',
   'cut/rules.cc',
+  'cut/second_pass.cc',
   'element_types.cc',
   'equal_weights.cc',
   'fusion.cc',

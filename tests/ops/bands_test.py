@@ -129,6 +129,15 @@ def test_local_ops_give_the_same_image_by_bands(tmp_path, chain):
     banded(net, chain(net))
 
 
+def test_a_cheap_image_is_made_twice_for_its_squeeze_and_excite_block(tmp_path):
+    net = Net(tmp_path, (1, 3, 203, 188))
+    x = net.conv(net.conv(net.conv("x", 3, 64, 3), 64, 64, 5), 64, 16, 3)
+    wide = net.conv(x, 16, 128)
+    gate = net.Sigmoid(net.conv(net.GlobalAveragePool(wide), 128, 128))
+    report = banded(net, net.conv(net.Add(wide, net.Mul(wide, gate)), 128, 2, 3))
+    assert report["arena_bytes"] < 128 * 203 * 188 * 4 / 2
+
+
 def test_a_signal_is_banded_in_time(tmp_path):
     net = Net(tmp_path, (1, 1, 40_001))
     x = net.Tanh(net.Conv("x", net.weights(64, 1, 10), strides=[5]))

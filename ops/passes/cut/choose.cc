@@ -8,6 +8,8 @@
 #include "ops/passes/cut/apply.h"
 #include "ops/passes/cut/bands.h"
 #include "ops/passes/cut/batch.h"
+#include "ops/passes/cut/costs.h"
+#include "ops/passes/cut/second_pass.h"
 #include "ops/prepare/support.h"
 #include "runtime/compile/compile.h"
 #include "runtime/compile/phases.h"
@@ -42,11 +44,6 @@ constexpr int64_t kMaxNodesTimesRounds = 200'000;
 constexpr int kMaxRounds = 32;
 constexpr int64_t kMaxPieces = 16;  // Of one cut at the peak.
 
-int64_t BytesOf(const Graph& graph, ValueId value) {
-  if (value == kNoValue || !graph.values[value].type) return 0;
-  return static_cast<int64_t>(graph.values[value].type->bytes());
-}
-
 // Whether a Concat, Split or Slice copies because of the batch.
 bool CopiesForBatch(const Graph& graph, const Node& node) {
   const Views views = FindOp(node.op)->views;
@@ -75,7 +72,24 @@ class Chooser {
     graph_ = std::move(graph);
     ALIQUOT_ASSIGN_OR_RETURN(profile_, Profile(graph_));
     if (cuts_batch && !IsDone()) ALIQUOT_RETURN_IF_ERROR(CutBatch());
-    // Pieces by channels cannot be banded afterwards, nor bands cut, so both ways are tried.
+    std::optional<Graph> twice;
+    if (profile_.peak_bytes >= terms_.least_banded_peak)
+      twice = AddSecondPasses(graph_, profile_.peak_bytes, terms_.band_overhead);
+    ALIQUOT_RETURN_IF_ERROR(CutPeaksAndBands());
+    if (twice && !IsDone()) {
+      ALIQUOT_RETURN_IF_ERROR(internal::Settle(*twice, *context_));
+      Chooser other = *this;
+      other.graph_ = *std::move(twice);
+      ALIQUOT_ASSIGN_OR_RETURN(other.profile_, Profile(other.graph_));
+      ALIQUOT_RETURN_IF_ERROR(other.CutPeaksAndBands());
+      if (other.IsDone() || IsLower(other.profile_, kLeastGainOfBands)) *this = std::move(other);
+    }
+    return Choice{std::move(graph_), std::move(profile_)};
+  }
+
+ private:
+  // Pieces by channels cannot be banded afterwards, nor bands cut, so both ways are tried.
+  absl::Status CutPeaksAndBands() {
     Chooser banded = *this;
     const int64_t uncut_peak = profile_.peak_bytes;
     ALIQUOT_RETURN_IF_ERROR(CutPeaks());
@@ -90,10 +104,9 @@ class Chooser {
         if (is_lower) ALIQUOT_RETURN_IF_ERROR(CutPeaks());
       }
     }
-    return Choice{std::move(graph_), std::move(profile_)};
+    return absl::OkStatus();
   }
 
- private:
   absl::StatusOr<MemoryProfile> Profile(const Graph& graph) const {
     return internal::ProfileMemory(graph, *context_, /*plan=*/limit_.has_value());
   }

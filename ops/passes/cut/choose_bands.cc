@@ -9,14 +9,10 @@
 #include <absl/container/flat_hash_map.h>
 
 #include "ops/passes/cut/bands.h"
+#include "ops/passes/cut/costs.h"
 
 namespace aliquot::ops::cut {
 namespace {
-
-// Rough costs, of which only the ratios matter.
-constexpr double kMultipliesPerCycle = 24;
-constexpr double kBytesPerCycle = 8;
-constexpr double kCyclesPerNode = 8000;  // To start one, for each thread.
 
 // Bands of a tiled convolution cost more. They may spend some of what its tiles have saved.
 constexpr double kBudgetOfTiled = 3;
@@ -92,11 +88,7 @@ class BandSearch {
  private:
   const Node& NodeAt(int time) const { return graph_.nodes[profile_.order[time]]; }
   double Live(int time) const { return static_cast<double>(profile_.live_bytes[time]); }
-  double Bytes(ValueId value) const {
-    return value != kNoValue && graph_.values[value].type
-               ? static_cast<double>(graph_.values[value].type->bytes())
-               : 0;
-  }
+  double Bytes(ValueId value) const { return static_cast<double>(BytesOf(graph_, value)); }
   double RowsOf(ValueId value) const {
     return static_cast<double>(graph_.values[value].type->shape[BandContext::kRowAxis]);
   }
@@ -118,21 +110,7 @@ class BandSearch {
                                                     : "needs whole tensors");
   }
 
-  double Cycles(int time) const {
-    const Node& node = NodeAt(time);
-    double bytes = 0;
-    for (const ValueId value : node.outputs) bytes += 2 * Bytes(value);
-    if (!rules_[time] || !rules_[time]->multiplies) return bytes / kBytesPerCycle;
-    const TensorType& image =
-        *graph_.values[rules_[time]->factor > 1 ? node.inputs[0] : node.outputs[0]].type;
-    const int64_t channels =
-        rules_[time]->has_channels_last
-            ? image.shape.back()
-            : image.shape[1] * (image.layout == Layout::kBlocked ? image.shape.back() : 1);
-    const int64_t pixels = image.shape.elements() / channels;
-    const auto weights = static_cast<double>(graph_.values[node.inputs[1]].type->shape.elements());
-    return bytes / kBytesPerCycle + static_cast<double>(pixels) * weights / kMultipliesPerCycle;
-  }
+  double Cycles(int time) const { return CyclesOf(graph_, NodeAt(time), rules_[time]); }
 
   // The times before which a chain may end: those that follow the most live bytes.
   std::vector<int> ChainEnds() const {
