@@ -80,6 +80,7 @@ class Chooser {
       ALIQUOT_RETURN_IF_ERROR(internal::Settle(*twice, *context_));
       Chooser other = *this;
       other.graph_ = *std::move(twice);
+      other.terms_.may_accumulate = true;  // Or else the image's reader would want it whole.
       ALIQUOT_ASSIGN_OR_RETURN(other.profile_, Profile(other.graph_));
       ALIQUOT_RETURN_IF_ERROR(other.CutPeaksAndBands());
       if (other.IsDone() || IsLower(other.profile_, kLeastGainOfBands)) *this = std::move(other);
