@@ -10,16 +10,14 @@
 namespace aliquot::internal {
 namespace {
 
-// Debts up to this, in all, need no credit.
+// Debts up to this, in all, need no credit, so a loop's small buffers never wait for the system.
 constexpr size_t kOverdraftBytes = size_t{4} << 20;
 constexpr uint8_t kMaxCredit = 8;
-// A class that has a debt earns no more credit than this.
-constexpr size_t kIndebtedCreditBytes = size_t{16} << 20;
-// Once a forecast has been badly wrong, each class must have this many written blocks in a row.
+// A debt is overdue once so many other blocks were made.
+constexpr uint64_t kTerm = 16;
+// Once a large debt was overdue, each class must have this many written blocks in a row.
 constexpr uint8_t kWaryStreak = 8;
-// A block that is freed before this many others are made wastes memory only briefly. If it is of a
-// size that glibc would also keep resident, it counts as written.
-constexpr uint64_t kBriefLife = 16;
+// A larger debt would pass glibc's peak by itself, so its pages are only offered.
 constexpr size_t kMallocKeepsBytes = size_t{32} << 20;
 
 constexpr uint64_t kUnwrittenMark = 0x7ff9'a11c'7fe0'07d5;
@@ -69,13 +67,12 @@ WriteForecast::SizeClass& WriteForecast::ClassOf(size_t bytes, bool zeros) {
   return classes_[(octave * 4 + (bytes >> (octave - 2)) % 4) * 2 + (zeros ? 1 : 0)];
 }
 
-bool WriteForecast::IsOld(const Block& block) const { return clock_ - block.birth >= kBriefLife; }
-
 bool WriteForecast::IsPaid(Block& debt) {
   const size_t bytes = MarkBytesFor(debt.zeros);
   for (size_t i = 0; i < kSamples; ++i) {
     if (DiffersFrom(MarkFor(debt.zeros), SampleOf(debt.range, i, bytes), bytes)) continue;
-    if (IsOld(debt) && !std::exchange(debt.overdue, true) && debt.range.size() > kOverdraftBytes) {
+    if (clock_ - debt.birth >= kTerm && !std::exchange(debt.overdue, true) &&
+        debt.range.size() > kOverdraftBytes) {
       ClassOf(debt).credit = ClassOf(debt).streak = 0;
       streak_needed_ = kWaryStreak;
     }
@@ -94,7 +91,7 @@ void WriteForecast::Cancel(size_t debt) {
 
 void WriteForecast::CollectDebts() {
   for (size_t i = debts_.size(); i-- > 0;) {
-    if ((!debts_[i].overdue || clock_ % kBriefLife == 0) && IsPaid(debts_[i])) Cancel(i);
+    if ((!debts_[i].overdue || clock_ % kTerm == 0) && IsPaid(debts_[i])) Cancel(i);
   }
 }
 
@@ -102,11 +99,8 @@ void WriteForecast::PassTrial(const Block& block) {
   SizeClass& size_class = ClassOf(block);
   size_class.trial = 0;
   Lengthen(size_class.streak);
-  // Otherwise its written blocks could go on earning the credit that its unwritten ones use up.
-  const bool may_earn =
-      size_class.debts == 0 || (size_class.credit + 1) * block.range.size() <= kIndebtedCreditBytes;
   if (size_class.credit == 0 ||
-      (size_class.streak >= streak_needed_ && may_earn && size_class.credit < kMaxCredit)) {
+      (size_class.streak >= streak_needed_ && size_class.credit < kMaxCredit)) {
     ++size_class.credit;
   }
 }
@@ -164,7 +158,7 @@ bool WriteForecast::Retire(uintptr_t address) {
   if (const auto found = denied_.find(address); found != denied_.end()) {
     const Block& block = found->second;
     worth_keeping = IsHalfWritten(block.range, block.zeros);
-    if (!worth_keeping && (IsOld(block) || block.range.size() > kMallocKeepsBytes)) {
+    if (!worth_keeping) {
       ClassOf(block).streak = 0;
     } else if (ClassOf(block).trial == address) {
       CollectDebts();
@@ -172,11 +166,7 @@ bool WriteForecast::Retire(uintptr_t address) {
     }
   }
   for (Block& debt : debts_) {
-    // However brief its life, clearing a large block was wasted on it.
-    if (debt.range.begin == address && !IsPaid(debt) && debt.zeros &&
-        debt.range.size() > kMallocKeepsBytes) {
-      ClassOf(debt).credit = 0;
-    }
+    if (debt.range.begin == address) IsPaid(debt);
   }
   Forget(address);
   return worth_keeping;

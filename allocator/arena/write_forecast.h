@@ -55,8 +55,7 @@ class WriteForecast {
 
   SizeClass& ClassOf(size_t bytes, bool zeros);
   SizeClass& ClassOf(const Block& block) { return ClassOf(block.range.size(), block.zeros); }
-  bool IsOld(const Block& block) const;
-  bool IsPaid(Block& debt);
+  bool IsPaid(Block& debt);  // Its class bears the consequences.
   void CollectDebts();
   void Cancel(size_t debt);
   void PassTrial(const Block& block);

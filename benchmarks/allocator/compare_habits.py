@@ -56,6 +56,15 @@ def unwritten_after_written(scale: float) -> object:
     return np.zeros(size, np.uint8), [np.empty(MIB, np.uint8) for _ in range(500)], ones(size)
 
 
+def mostly_unwritten_buffer(scale: float) -> object:
+    size = int(200 * MIB * scale)
+    for _ in range(5):
+        ones(size)
+    buffer = np.empty(size, np.uint8)
+    buffer[:MIB] = 1
+    return buffer, ones(size)
+
+
 def keeps_unwritten_beside_temporaries(scale: float) -> object:
     kept = []
     for _ in range(int(40 * scale)):
@@ -177,6 +186,7 @@ def habits(seeds: list[int]) -> dict[str, Callable[[float], object]]:
         sparse_zeros,
         small_zeros,
         unwritten_after_written,
+        mostly_unwritten_buffer,
         keeps_unwritten_beside_temporaries,
         small_survivors,
         tiny_arrays,

@@ -307,6 +307,7 @@ class WriteForecastTest : public testing::Test {
     return trusted;
   }
 
+  bool TrustsZeros() { return forecast_.Trusts(kBytes, /*zeros=*/true); }
   bool FreeLast() { return forecast_.Retire(reinterpret_cast<uintptr_t>(blocks_.back())); }
 
  private:
@@ -325,6 +326,28 @@ TEST_F(WriteForecastTest, LendsNoMoreWhileABlockStaysUnwritten) {
   EXPECT_TRUE(Take(false));
   for (int i = 0; i < 3; ++i) EXPECT_FALSE(Take(false)) << i;
   EXPECT_FALSE(FreeLast());  // It has no memory to keep.
+}
+
+TEST_F(WriteForecastTest, EachWrittenTrialEarnsOneMoreDebt) {
+  for (int credit = 1; credit <= 4; ++credit) {
+    EXPECT_FALSE(Take(/*writes=*/true)) << credit;
+    EXPECT_TRUE(Take(false)) << credit;
+  }
+}
+
+TEST_F(WriteForecastTest, WantsALongStreakOnceADebtWasOverdue) {
+  Take(/*writes=*/true);
+  EXPECT_TRUE(Take(false));
+  for (int i = 0; i < 16; ++i) Take(false);
+  const size_t other_size = kBytes / 2 + kMebibyte;
+  for (int i = 0; i < 8; ++i) EXPECT_FALSE(Take(true, other_size)) << i;
+  EXPECT_TRUE(Take(true, other_size));
+}
+
+TEST_F(WriteForecastTest, JudgesZerosApart) {
+  Take(/*writes=*/true);
+  EXPECT_TRUE(Take(true));
+  EXPECT_FALSE(TrustsZeros());
 }
 
 TEST_F(WriteForecastTest, LendsALittleWithoutCredit) {
