@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Runs ONNX models side by side in aliquot, ONNX Runtime and OpenVINO.
+"""Runs ONNX models side by side in aliquot, ONNX Runtime, OpenVINO, ncnn and MNN.
 
     PYTHONPATH=build/python compare_runtimes.py MODEL.onnx... [--threads N] [--chart FILE.svg]
 
@@ -10,13 +10,15 @@ above its imports and inputs, and `private` is the anonymous memory that it has 
 steps, and the fastest step counts. On one thread times are CPU time.
 
 Beside each model lies an .npz file with its inputs by name. If that lacks the expected outputs,
-ONNX Runtime's stand in for them. The exit status is 1 if a runtime's outputs are off.
+ONNX Runtime's stand in for them. The exit status is 1 if aliquot's outputs are off. ncnn and MNN
+compute in float32, on files that their own converters make first, and take only float32 inputs.
 """
 
 import argparse
 import importlib
 import multiprocessing
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -39,7 +41,7 @@ Step = Callable[[Arrays], tuple[list[Any], float]]  # Gives the outputs, and the
 class Trial(NamedTuple):
     model: Path
     inputs: list[str]
-    cache: str
+    cache: str  # A folder, which has the converted models too.
     threads: int
 
 
@@ -78,16 +80,73 @@ def load_openvino(openvino: Any, trial: Trial) -> Step:
     return lambda inputs: (list(request.infer(inputs, share_inputs=True).values()), np.nan)
 
 
+def convert_for_ncnn(trial: Trial, shapes: list[list[int]]) -> list[str]:
+    import onnx
+    import pnnx
+
+    copy = f"{trial.cache}/model.onnx"  # It writes beside its input, and reads no external data.
+    onnx.save(onnx.load(trial.model), copy)
+    listed = ",".join(str(shape).replace(" ", "") for shape in shapes)
+    return [str(Path(pnnx.__file__).with_name("pnnx")), copy, f"inputshape={listed}", "fp16=0"]
+
+
+def load_ncnn(ncnn: Any, trial: Trial) -> Step:
+    net = ncnn.Net()
+    net.opt.num_threads = trial.threads
+    for kind in "fp16_packed", "fp16_storage", "fp16_arithmetic", "bf16_storage", "vulkan_compute":
+        setattr(net.opt, f"use_{kind}", False)
+    if net.load_param(f"{trial.cache}/model.ncnn.param") or net.load_model(
+        f"{trial.cache}/model.ncnn.bin"
+    ):
+        raise ValueError("it was not converted")
+
+    def step(inputs: Arrays) -> tuple[list[Any], float]:
+        with net.create_extractor() as extractor:
+            for name, array in zip(net.input_names(), inputs.values(), strict=True):
+                extractor.input(name, ncnn.Mat(array[0]))
+            return [
+                np.array(extractor.extract(name)[1])[None] for name in net.output_names()
+            ], np.nan
+
+    return step
+
+
+def convert_for_mnn(trial: Trial, shapes: list[list[int]]) -> list[str]:
+    """Its command would also send a report to its makers, so this calls the module behind that."""
+    script = "import sys, _tools; _tools.mnnconvert(sys.argv)"
+    files = ["--modelFile", str(trial.model), "--MNNModel", f"{trial.cache}/model.mnn"]
+    return [sys.executable, "-c", script, "-f", "ONNX", *files]
+
+
+def load_mnn(mnn: Any, trial: Trial) -> Step:
+    settings = {"backend": 0, "precision": "high", "numThread": trial.threads}
+    manager = mnn.nn.create_runtime_manager((settings,))
+    net = mnn.nn.load_module_from_file(
+        f"{trial.cache}/model.mnn", trial.inputs, [], runtime_manager=manager
+    )
+
+    def step(inputs: Arrays) -> tuple[list[Any], float]:
+        fed = [mnn.expr.const(x, list(x.shape), mnn.expr.NCHW) for x in inputs.values()]
+        plain = [mnn.expr.convert(y, mnn.expr.NCHW) for y in net.forward(fed)]
+        return [np.array(y.read()) for y in plain], np.nan
+
+    return step
+
+
 # The module that holds each runtime's code, and how to load a model with its package.
 RUNTIMES: dict[str, tuple[str, Callable[[Any, Trial], Step]]] = {
     BASELINE: ("onnxruntime", load_onnxruntime),
     "ONNX Runtime, no arena": ("onnxruntime", partial(load_onnxruntime, arena=False)),
     "OpenVINO": ("openvino", load_openvino),
+    "ncnn": ("ncnn", load_ncnn),
+    "MNN": ("MNN", load_mnn),
     "aliquot": ("aliquot._runtime", load_aliquot),
     "aliquot --prefer memory": ("aliquot._runtime", partial(load_aliquot, prefer="memory")),
     CACHED: ("aliquot._runtime", partial(load_aliquot, cached=True)),
 }
-COLOURS = ["#80868b", "#c4c7cb", "#e0a458", "#3d7dca", "#17426f", "#8fc1f2"]
+# The command that makes a runtime's own file.
+CONVERTERS = {"ncnn": convert_for_ncnn, "MNN": convert_for_mnn}
+COLOURS = ["#80868b", "#c4c7cb", "#e0a458", "#7fb069", "#b5739d", "#3d7dca", "#17426f", "#8fc1f2"]
 
 
 def status_mib(key: str) -> float:
@@ -164,6 +223,12 @@ def compare(model: Path, args: argparse.Namespace) -> dict[str, tuple[Figures, f
     names = [name for name in RUNTIMES if name not in args.skip]
     with tempfile.TemporaryDirectory() as cache:
         trial = Trial(model, [x.name for x in graph.input if x.name in data], cache, args.threads)
+        inputs = [data[name] for name in trial.inputs]
+        if any(x.dtype != np.float32 for x in inputs):
+            names = [name for name in names if name not in CONVERTERS]
+        for name in CONVERTERS.keys() & names:
+            command = CONVERTERS[name](trial, [list(x.shape) for x in inputs])
+            subprocess.run(command, capture_output=True, check=False)  # Loading tells of a failure.
         if CACHED in names:
             take_turns([CACHED], trial, [0])
         replies = take_turns(names, trial, [args.seconds / args.rounds] * args.rounds)
@@ -232,7 +297,7 @@ def main() -> int:
         print(f"\n{title:28}{header}")
         results[model.stem] = {name: figures for name, (figures, _) in row.items()}
         for name, (each, error) in row.items():
-            agree &= error <= args.tolerance
+            agree &= error <= args.tolerance or not name.startswith("aliquot")
             counted = "" if np.isnan(each.counted) else f"{each.counted:.0f}"
             print(
                 f"  {name:26}{each.peak:7.0f}{each.grown:7.0f}{each.private:8.0f}{counted:>8}"
