@@ -127,12 +127,62 @@ def test_it_falls_back_in_mid_run_after_its_files_are_gone(layer, tmp_path, exte
     (wanted,) = session.run(["y"], {"x": X})
     for file in tmp_path.iterdir():
         file.unlink()
-    binding = session.io_binding()
-    binding.bind_cpu_input("x", X)
+    feeds = {"x": onnxruntime.OrtValue.ortvalue_from_numpy(X)}
+    (got,) = session.run_with_ort_values(["y"], feeds)
+    np.testing.assert_allclose(got.numpy(), wanted, atol=1e-5)
+    assert "run_with_ort_values" in session.fallback_reason
+
+
+def at(array):
+    return "cpu", 0, array.dtype.type, array.shape, array.ctypes.data
+
+
+def use_bindings(session):
+    """Each way to bind, and what a program sees after it."""
+    x, z, binding = X.copy(), np.zeros_like(X), session.io_binding()
+    binding.bind_input("x", *at(x))
+    binding.bind_output("z", *at(z))
     binding.bind_output("y")
     session.run_with_iobinding(binding)
-    np.testing.assert_allclose(binding.copy_outputs_to_cpu()[0], wanted, atol=1e-5)
-    assert "IOBinding" in session.fallback_reason
+    yield from binding.copy_outputs_to_cpu()
+    kept = binding.get_outputs()[1]
+    x += 1
+    session.run_with_iobinding(binding)
+    yield from (z.copy(), np.array(kept.numpy()))
+    binding.bind_ortvalue_input("x", binding.get_outputs()[0])
+    binding.clear_binding_outputs()
+    binding.bind_ortvalue_output("z", onnxruntime.OrtValue.ortvalue_from_numpy(z))  # In place.
+    session.run_with_iobinding(binding)
+    yield z
+    binding.bind_cpu_input("x", np.tile(X, (3, 1)))
+    for mistake in session.run_with_iobinding, lambda _: binding.bind_cpu_input("other", X):
+        with pytest.raises(RuntimeError):
+            mistake(binding)
+    binding.bind_output("z")
+    session.run_with_iobinding(binding)
+    yield from binding.copy_outputs_to_cpu()
+
+
+def test_bindings_on_the_host_run_on_aliquot(layer):
+    session = InferenceSession(path := layer())
+    wanted = use_bindings(onnxruntime.InferenceSession(path))
+    for got, want in zip(use_bindings(session), wanted, strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-5, strict=True)
+    assert session.fallback_reason is None
+
+
+def test_a_binding_goes_on_after_its_session_falls_back(tmp_path):
+    text = "(float[n] a, float[n] b) => (float[m] y) { y = Concat <axis = 0> (a, b) }"
+    session = InferenceSession(save(tmp_path / "join.onnx", text))
+    early = session.io_binding()
+    for binding, count in (early, 4), (early, 1), (early, 2), (None, 3):
+        binding = binding or session.io_binding()
+        binding.bind_cpu_input("a", X[0])
+        binding.bind_cpu_input("b", X[0, :count])
+        binding.bind_output("y")
+        session.run_with_iobinding(binding)
+        assert binding.copy_outputs_to_cpu()[0].tolist() == [*X[0], *X[0, :count]]
+        assert (session.fallback_reason is None) == (count == 4)
 
 
 def test_a_step_that_only_the_real_one_takes_falls_back(tmp_path):

@@ -21,28 +21,33 @@ _create_natively = onnxruntime.InferenceSession._create_inference_session
 
 
 class _NativeModule:
-    """What `create_session` sees as ONNX Runtime's native module."""
+    """What ONNX Runtime's Python code sees as its native module."""
 
     InferenceSession = StandIn
     get_default_session_options = onnxruntime.SessionOptions
+
+    @staticmethod
+    def SessionIOBinding(session: Any) -> Any:
+        is_ours = isinstance(session, StandIn)
+        return session.new_binding() if is_ours else native.SessionIOBinding(session)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(native, name)
 
 
-create_session = FunctionType(
-    _create_natively.__code__,
-    {**_create_natively.__globals__, "C": _NativeModule()},
-    argdefs=_create_natively.__defaults__,
-)
+def _with_stand_ins(function: FunctionType) -> FunctionType:
+    names = {**function.__globals__, "C": _NativeModule()}
+    return FunctionType(function.__code__, names, argdefs=function.__defaults__)
+
+
+create_session = _with_stand_ins(_create_natively)
 
 
 def _fallback_reason(session: Any) -> str | None:
     """Why ONNX Runtime runs this session, or None while aliquot does."""
     if isinstance(session._sess, StandIn):
         return session._sess.reason
-    reason: str = vars(session).get("_fallback_reason", "it was made before aliquot was installed")
-    return reason
+    return "it was made before aliquot was installed"
 
 
 fallback_reason = property(_fallback_reason)
@@ -52,16 +57,7 @@ fallback_reason = property(_fallback_reason)
 def watch_options() -> None:
     """Lasts as long as the process, as sessions may."""
     options.watch()
-    bind = onnxruntime.IOBinding.__init__
-
-    @functools.wraps(bind)
-    def bind_natively(self: object, session: Any) -> None:
-        if isinstance(stand_in := session._sess, StandIn):
-            session._sess = stand_in.fall_back("the program uses IOBinding")
-            session._fallback_reason = stand_in.reason
-        bind(self, session)
-
-    onnxruntime.IOBinding.__init__ = bind_natively
+    onnxruntime.IOBinding.__init__ = _with_stand_ins(onnxruntime.IOBinding.__init__)
 
 
 @contextlib.contextmanager

@@ -5,15 +5,17 @@ from __future__ import annotations
 import functools
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy
 import onnxruntime
 from onnxruntime.capi import _pybind_state as native
 
 from aliquot import _job, _runtime
 from aliquot._model import Model
 from aliquot._sessions import options
+from aliquot._sessions.binding import Binding
 from aliquot._sessions.metadata import ModelMetadata, NodeArg, describe_outputs
 from aliquot._sessions.source import Source
 
@@ -151,7 +153,34 @@ class StandIn:
             return list(outputs) if names == self._all_outputs else self._pick(names, outputs)
         if fault := _fault_in_feeds(model, feeds):
             raise native.InvalidArgument(_INVALID + fault)
-        return self._run_natively(reason, names, feeds, run_options)
+        return self._run_natively(reason, lambda session: session.run(names, feeds, run_options))
+
+    def new_binding(self) -> Any:
+        model = self._model
+        return native.SessionIOBinding(self._native) if model is None else Binding(model._feedable)
+
+    def run_with_iobinding(self, binding: Any, run_options: Any) -> None:
+        if not isinstance(binding, Binding):
+            self._native.run_with_iobinding(binding, run_options)
+            return
+        run_natively = functools.partial(binding.run_natively, run_options=run_options)
+        if (model := self._model) is None:
+            run_natively(self._native)
+            return
+        stop = None if run_options is None else options.stop_for(run_options)
+        try:
+            if run_options is not None and run_options.terminate:
+                raise InterruptedError
+            if run_options is not None and (reason := options.obstacle_to_run(run_options)):
+                raise NotImplementedError(reason)
+            _run_bound(model, binding, stop)
+        except InterruptedError:
+            raise RuntimeError(f"Error in execution: {_TERMINATED}") from None
+        except Exception as error:
+            reason = str(error)
+        else:
+            return
+        self._run_natively(reason, run_natively)
 
     def _pick(self, names: Sequence[str], outputs: Sequence[Any]) -> list[Any]:
         try:
@@ -159,19 +188,38 @@ class StandIn:
         except KeyError as error:
             raise native.InvalidArgument(f"{_INVALID}Invalid output name:{error.args[0]}") from None
 
-    def _run_natively(self, reason: str, *arguments: Any) -> Any:
+    def _run_natively(self, reason: str, run: Callable[[Any], Any]) -> Any:
         """If ONNX Runtime fails too, the fault is the caller's, and aliquot keeps the model."""
         with _falling_back:
             session = self._native or self._make_native()
-            outputs = session.run(*arguments)
+            outputs = run(session)
             self.fall_back(reason, session)
         return outputs
 
 
+def _run_bound(model: Model, binding: Binding, stop: object) -> None:
+    """Writes into the bound outputs, but for those that are inputs too, which get a copy."""
+    feeds: dict[str, Any] = {name: call.array() for name, call in binding.inputs.items()}
+    bound = {name: call.array() for name, call in binding.outputs.items()}
+    if not bound or bound.keys() - model.output_names:
+        raise ValueError("the outputs that are bound are not the model's")
+    direct = {
+        name: array
+        for name, array in bound.items()
+        if array is not None and not any(numpy.may_share_memory(array, x) for x in feeds.values())
+    }
+    step = model._step(feeds, out=[direct.get(name) for name in model.output_names], stop=stop)
+    made = dict(zip(model.output_names, step["outputs"], strict=True))
+    for name in bound.keys() - direct.keys():
+        array = bound[name]
+        if array is not None and (array.dtype, array.shape) != (made[name].dtype, made[name].shape):
+            raise ValueError(f"the output {name!r} does not fit the memory that is bound to it")
+    for name in bound.keys() - direct.keys():
+        binding.keep(name, made[name])
+
+
 def _fault_in_feeds(model: Model, feeds: Mapping[str, Any]) -> str | None:
     """What ONNX Runtime would refuse too, in its words, so that it need not be loaded to say so."""
-    import numpy
-
     inputs = model._feedable
     for name, value in feeds.items():
         if name not in inputs:
