@@ -15,8 +15,10 @@ void RegisterAccumulation();
 void RegisterActivations();
 void RegisterArithmetic();
 void RegisterArrays();
+void RegisterBlockedOps();
 void RegisterCasts();
 void RegisterCoefficientwise();
+void RegisterConvolutions();
 void RegisterCrossEntropy();
 void RegisterDepthwiseGradients();
 void RegisterEinsum();
@@ -34,6 +36,7 @@ void RegisterPad();
 void RegisterPerChannel();
 void RegisterPooling();
 void RegisterPoolingGradients();
+void RegisterProducts();
 void RegisterQuantization();
 void RegisterQuantizedForms();
 void RegisterRearrangements();
@@ -50,24 +53,35 @@ void RegisterSlicing();
 void RegisterSpecialFunctions();
 void RegisterSuppression();
 void RegisterTensorFlowLowerings();
+void RegisterTiedTables();
 void NoteBuiltinOps(const std::vector<const OpDef*>& earlier);
+std::string DescribePacking();
 
 GraphPass ChainAccumulations;
 NodePass ChainVariadicOp;
 GraphPass Coalesce;
 GraphPass ComputeHalvesInFloat32;
+InputPass FoldAffineIntoConvs;
+NodePass FuseEpilogue;
 NodePass FuseIntegerProducts;
+NodePass FusePatterns;
+GraphPass GatherFromProducts;
 GraphPass HoldNarrowWeights;
 GraphPass KeepChannelsLast;
+InputPass KeepImagesBlocked;
 NodePass KeepNibblesPacked;
 GraphPass KeepWeightsNarrow;
 NodePass LowerBatchNormalization;
+NodePass LowerGemm;
 GraphPass LowerOps;
 GraphPass LowerScopes;
 GraphPass LowerTensorFlowOps;
 NodePass MendSpectralPhase;
 GraphPass MergeEqualWeights;
+NodePass PackWeights;
 GraphPass RefuseUnsupportedTypes;
+GraphPass StaggerTiles;
+NodePass UnflattenSoftmax;
 NodePass WidenPackedWeights;
 
 namespace attention {
@@ -87,23 +101,6 @@ void RegisterLoops();
 InputPass LowerBodies;
 InputPass SimplifyBodies;
 }  // namespace control
-
-namespace dnn {
-void RegisterBlockedOps();
-void RegisterConvolutions();
-void RegisterProducts();
-void RegisterTiedTables();
-std::string DescribePacking();
-
-InputPass FoldAffineIntoConvs;
-NodePass FuseEpilogue;
-NodePass FusePatterns;
-GraphPass GatherFromProducts;
-InputPass KeepImagesBlocked;
-NodePass LowerGemm;
-NodePass PackWeights;
-GraphPass StaggerTiles;
-}  // namespace dnn
 
 namespace cut {
 void RegisterPieces();
@@ -133,11 +130,11 @@ void RegisterFamilies() {
   RegisterSelection();
   RegisterSlicing();
   // convolution/, product/, normalization/ and pooling/
-  dnn::RegisterBlockedOps();
-  dnn::RegisterConvolutions();
-  dnn::RegisterProducts();
+  RegisterBlockedOps();
+  RegisterConvolutions();
+  RegisterProducts();
   RegisterLinear();
-  dnn::RegisterTiedTables();
+  RegisterTiedTables();
   RegisterNormalizations();
   RegisterPooling();
   // attention/
@@ -204,38 +201,39 @@ void RegisterPasses() {
       // Last, since other lowerings may make ONNX's ops.
       {"chain-variadic-ops", kLower, 100, OnEachNode(ChainVariadicOp)},
       {"lower-batch-normalization", kLower, 100, OnEachNode(LowerBatchNormalization)},
-      {"lower-gemm", kLower, 100, OnEachNode(dnn::LowerGemm)},
+      {"lower-gemm", kLower, 100, OnEachNode(LowerGemm)},
       {"keep-nibbles-packed", kLower, 110, OnEachNode(KeepNibblesPacked)},
       {"refuse-unsupported-types", kLower, 900, OnGraph(RefuseUnsupportedTypes)},
       {"hold-narrow-weights", kLower, 910, OnGraph(HoldNarrowWeights)},
       // Before anything is folded, so that no weight is held twice even for a moment.
       {"merge-equal-weights", kLower, 1000, OnGraph(MergeEqualWeights)},
-      {"gather-from-products", kLower, 1010, OnGraph(dnn::GatherFromProducts)},
+      {"gather-from-products", kLower, 1010, OnGraph(GatherFromProducts)},
 
       {"simplify-bodies", kSimplify, -100, control::SimplifyBodies},
       {"mend-spectral-phase", kSimplify, -10, OnEachNode(MendSpectralPhase)},
-      {"fold-affine-into-conv", kSimplify, 0, dnn::FoldAffineIntoConvs},
+      {"fold-affine-into-conv", kSimplify, 0, FoldAffineIntoConvs},
       {"keep-weights-narrow", kSimplify, 1, OnGraph(KeepWeightsNarrow)},
       {"keep-channels-last", kSimplify, 2, OnGraph(KeepChannelsLast)},
       {"fuse-integer-products", kSimplify, 3, OnEachNode(FuseIntegerProducts)},
       {"merge-folded-weights", kSimplify, 5, OnGraph(MergeEqualWeights)},
-      {"pack-weights", kSimplify, 10, OnEachNode(dnn::PackWeights)},
+      {"pack-weights", kSimplify, 10, OnEachNode(PackWeights)},
       {"widen-packed-weights", kSimplify, 11, OnEachNode(WidenPackedWeights)},
-      {"stagger-tiles", kSimplify, 12, OnGraph(dnn::StaggerTiles)},
+      {"stagger-tiles", kSimplify, 12, OnGraph(StaggerTiles)},
 
+      {"unflatten-softmax", kFuse, -40, OnEachNode(UnflattenSoftmax)},
       {"split-merged-heads", kFuse, -30, OnEachNode(attention::SplitMergedHeads)},
       {"fuse-attention", kFuse, -20, OnEachNode(attention::FuseAttention)},
-      {"fuse-patterns", kFuse, -10, OnEachNode(dnn::FusePatterns)},
+      {"fuse-patterns", kFuse, -10, OnEachNode(FusePatterns)},
       // After the fusions, which take activations into the nodes before them.
       {"coalesce", kFuse, 1000, OnGraph(Coalesce)},
 
-      {"keep-images-blocked", kLayout, 0, dnn::KeepImagesBlocked},
-      {"fuse-epilogues", kLayout, 10, OnEachNode(dnn::FuseEpilogue)},
+      {"keep-images-blocked", kLayout, 0, KeepImagesBlocked},
+      {"fuse-epilogues", kLayout, 10, OnEachNode(FuseEpilogue)},
 
       {"cut", kCut, 0, cut::ChooseCuts},
   };
   for (const internal::RegisteredPass& pass : passes) internal::AddPass(pass);
-  internal::RegisterPackingCondition(dnn::DescribePacking);
+  internal::RegisterPackingCondition(DescribePacking);
 }
 
 const bool kBuiltinsRegistered = (RegisterFamilies(), RegisterPasses(), true);

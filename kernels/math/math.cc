@@ -22,18 +22,36 @@ using V = hn::Vec<D>;
 HWY_INLINE V All(float value) { return hn::Set(D(), value); }
 HWY_INLINE int64_t Width() { return static_cast<int64_t>(hn::Lanes(D())); }
 
-// A tail goes through a buffer and the same arithmetic as the rest.
-HWY_NOINLINE V LoadTail(const float* x, int64_t count, float fill) {
+// A tail goes through the same arithmetic as the rest. Without masks for memory it goes through a
+// buffer, which is several times slower. Some processors may fault on a page that a mask hides.
+HWY_INLINE bool CanMask(const float* at) {
+  constexpr uintptr_t kLeastPage = 4096;
+  return HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2 &&
+         reinterpret_cast<uintptr_t>(at) % kLeastPage <= kLeastPage - sizeof(V);
+}
+
+HWY_NOINLINE V LoadThroughBuffer(const float* x, int64_t count, float fill) {
   float buffer[kMaxLanes];
   hn::StoreU(All(fill), D(), buffer);
   std::memcpy(buffer, x, count * sizeof(float));
   return hn::LoadU(D(), buffer);
 }
 
-HWY_NOINLINE void StoreTail(V value, float* y, int64_t count) {
+HWY_NOINLINE void StoreThroughBuffer(V value, float* y, int64_t count) {
   float buffer[kMaxLanes];
   hn::StoreU(value, D(), buffer);
   std::memcpy(y, buffer, count * sizeof(float));
+}
+
+HWY_INLINE V LoadTail(const float* x, int64_t count, float fill) {
+  if (!CanMask(x)) return LoadThroughBuffer(x, count, fill);
+  const auto mask = hn::FirstN(D(), count);
+  return hn::IfThenElse(mask, hn::MaskedLoad(mask, D(), x), All(fill));
+}
+
+HWY_INLINE void StoreTail(V value, float* y, int64_t count) {
+  CanMask(y) ? hn::BlendedStore(value, hn::FirstN(D(), count), D(), y)
+             : StoreThroughBuffer(value, y, count);
 }
 
 // Calls `body(load, store)` for each vector of `count` elements. `load(pointer, fill)` gives that
@@ -50,8 +68,23 @@ HWY_INLINE void ForEachVector(int64_t count, const Body& body) {
        [=](V value, float* y) HWY_ATTR { StoreTail(value, y + i, count - i); });
 }
 
-// By comparison, so that NaN stays NaN.
+// Each `function` is a long chain, so four run side by side.
+template <typename Function>
+HWY_INLINE void Map(const float* x, float* y, int64_t count, const Function& function) {
+  const int64_t width = Width();
+  for (; count >= 4 * width; count -= 4 * width, x += 4 * width, y += 4 * width) {
+    V results[4];
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) results[i] = function(hn::LoadU(D(), x + i * width));
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) hn::StoreU(results[i], D(), y + i * width);
+  }
+  ForEachVector(count, [&](auto load, auto store) HWY_ATTR { store(function(load(x)), y); });
+}
+
+// NaN stays NaN. On x86, the maximum and the minimum give their second operand if either is NaN.
 HWY_INLINE V Clip(V x, V low, V high) {
+  if constexpr (HWY_ARCH_X86 && HWY_TARGET <= HWY_SSSE3) return hn::Min(high, hn::Max(low, x));
   x = hn::IfThenElse(hn::Lt(x, low), low, x);
   return hn::IfThenElse(hn::Gt(x, high), high, x);
 }
@@ -70,29 +103,32 @@ HWY_INLINE V Polynomial(V x, float first, Rest... rest) {
 HWY_INLINE V Exp(V x) {
   const hn::RebindToSigned<D> integers;
   x = Clip(x, All(-87.4f), All(89.0f));
-  const V n = hn::Round(hn::Mul(x, All(1.44269504f)));
+  // Adding this rounds to a whole number, and leaves the exponent of 2^(n - 1) in the lowest bits.
+  const V rounder = All(0x1.8p23f + 126);
+  const V rounded = hn::MulAdd(x, All(1.44269504f), rounder);
+  const V n = hn::Sub(rounded, rounder);
   const V r = hn::NegMulAdd(n, All(-2.12194440e-4f), hn::NegMulAdd(n, All(0.693359375f), x));
   const V twice = Polynomial(r, 2.0f, 2.0f, 1.0f, 1 / 3.0f, 1 / 12.0f, 1 / 60.0f, 1 / 360.0f);
-  const auto exponent = hn::Add(hn::ConvertTo(integers, n), hn::Set(integers, 126));
-  return hn::Mul(twice, hn::BitCast(D(), hn::ShiftLeft<23>(exponent)));
+  return hn::Mul(twice, hn::BitCast(D(), hn::ShiftLeft<23>(hn::BitCast(integers, rounded))));
 }
 
 HWY_INLINE V Sigmoid(V x) { return hn::Div(All(1), hn::Add(All(1), Exp(hn::Neg(x)))); }
 
-// erfc(|x|), within 2e-7: formula 7.1.26 of Abramowitz and Stegun.
-HWY_INLINE V Erfc(V x) {
-  const V t = hn::Div(All(1), hn::MulAdd(hn::Abs(x), All(0.3275911f), All(1)));
-  const V series =
-      Polynomial(t, 0.254829592f, -0.284496736f, 1.421413741f, -1.453152027f, 1.061405429f);
-  return hn::Mul(hn::Mul(series, t), Exp(hn::Neg(hn::Mul(x, x))));
+// The normal distribution's tail beyond |x|, within 1e-7. The polynomial is a weighted minimax fit
+// to its logarithm, and falls without end.
+HWY_INLINE V NormalTail(V x) {
+  return Exp(Polynomial(hn::Abs(x), -0.693147152f, -0.79788653f, -0.318288378f, -0.0364224031f,
+                        0.00495098584f, -0.000140338906f, -0.000109020574f, 2.28522992e-05f,
+                        -1.57756062e-06f));
 }
 
 // Near zero these two use Taylor's series, where a difference from 1 would lose the digits.
 HWY_INLINE V Erf(V x) {
   const V series =
       Polynomial(hn::Mul(x, x), 1.12837917f, -0.37612639f, 0.11283792f, -0.02686617f, 0.00522398f);
-  return hn::IfThenElse(hn::Lt(hn::Abs(x), All(0.4f)), hn::Mul(x, series),
-                        hn::CopySign(hn::Sub(All(1), Erfc(x)), x));
+  return hn::IfThenElse(
+      hn::Lt(hn::Abs(x), All(0.4f)), hn::Mul(x, series),
+      hn::CopySign(hn::NegMulAdd(All(2), NormalTail(hn::Mul(x, All(1.41421356f))), All(1)), x));
 }
 
 HWY_INLINE V Tanh(V x) {
@@ -103,7 +139,7 @@ HWY_INLINE V Tanh(V x) {
 }
 
 HWY_INLINE V Gelu(V x) {
-  const V tail = hn::Mul(All(0.5f), Erfc(hn::Mul(x, All(0.70710678f))));
+  const V tail = NormalTail(x);
   return hn::Mul(x, hn::IfThenElse(hn::Lt(x, All(0)), tail, hn::Sub(All(1), tail)));
 }
 
@@ -142,12 +178,10 @@ void Activate(Activation activation, const float* from, float* y, int64_t count)
   const V beta = All(activation.beta);
   const V zero = All(0);
   const V one = All(1);
-#define ALIQUOT_CASE(name, expression)                                \
-  case Function::name:                                                \
-    return ForEachVector(count, [=](auto load, auto store) HWY_ATTR { \
-      const V x = load(from);                                         \
-      store(expression, y);                                           \
-    })
+#define ALIQUOT_CASE(name, expression) \
+  case Function::name:                 \
+    return Map(from, y, count,         \
+               [=](V x) HWY_ATTR __attribute__((always_inline)) { return expression; })
   switch (activation.function) {
     ALIQUOT_CASE(kNone, x);
     ALIQUOT_CASE(kClip, Clip(x, alpha, beta));

@@ -2,6 +2,7 @@
 #include "kernels/product/product.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "kernels/threads.h"
 
@@ -11,6 +12,8 @@ namespace {
 constexpr int64_t kMaxBandRows = 288;
 // From so many rows on, it pays to make a slice of a wide matrix dense first.
 constexpr int64_t kLeastRowsToCopySlice = 24;
+// One panel's rows are too short to keep an activation's loop busy.
+constexpr int64_t kPanelsToActivate = 4;
 
 using Slice = float[narrow::kMaxSliceDepth * kPanelWidth];
 
@@ -44,6 +47,7 @@ void MultiplyBySlices(const MatrixProduct& product, const float* a, const float*
   const int64_t bands = CeilDiv(product.m, rows), panels = CeilDiv(product.n, kPanelWidth);
   const auto multiply = [&](int64_t begin, int64_t end) {
     alignas(64) Slice room;
+    int64_t unactivated = 0;  // Panels.
     for (int64_t task = begin; task < end; ++task) {
       const int64_t panel = task % panels, matrix = task / panels / bands;
       simd::PanelProduct slice =
@@ -57,6 +61,10 @@ void MultiplyBySlices(const MatrixProduct& product, const float* a, const float*
         slice.bias = nullptr;
         slice.adds = true;
       }
+      if (++unactivated < kPanelsToActivate && panel + 1 < panels && task + 1 < end) continue;
+      const int64_t earlier = (std::exchange(unactivated, 0) - 1) * kPanelWidth;
+      slice.y -= earlier;
+      slice.columns += earlier;
       ActivateRows(product.activation, slice);
     }
   };

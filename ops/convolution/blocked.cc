@@ -8,7 +8,7 @@
 #include "ops/prepare/strided.h"
 #include "ops/prepare/support.h"
 
-namespace aliquot::ops::dnn {
+namespace aliquot::ops {
 namespace {
 
 absl::Status CheckBlocked(const TensorType& x) {
@@ -194,4 +194,4 @@ void RegisterBlockedOps() {
               .band = BandUpsampled});
 }
 
-}  // namespace aliquot::ops::dnn
+}  // namespace aliquot::ops

@@ -7,7 +7,7 @@
 #include "ops/prepare/support.h"
 #include "runtime/graph/prepare.h"
 
-namespace aliquot::ops::dnn {
+namespace aliquot::ops {
 namespace {
 
 absl::Status Misfit(const PrepareContext& node) {
@@ -219,4 +219,4 @@ void RegisterConvolutions() {
               .accumulating_cut = CutBlockedByInputs});
 }
 
-}  // namespace aliquot::ops::dnn
+}  // namespace aliquot::ops

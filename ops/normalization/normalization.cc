@@ -220,6 +220,19 @@ void LowerBatchNormalization(Rewriter& at) {
   at.Finish("_Affine", {at.input(0), scale, shift}, node.attributes);
 }
 
+// Before opset 13 a Softmax is read as one of a matrix, which is needless along the last axis.
+void UnflattenSoftmax(Rewriter& at) {
+  if (at.node().op != "Reshape") return;
+  const Node* softmax = at.SoleProducer(at.input(0), "Softmax");
+  const Node* flatten = softmax != nullptr ? at.Producer(softmax->inputs[0], "Flatten") : nullptr;
+  if (flatten == nullptr || softmax->attributes.Get<int64_t>("axis") != -1) return;
+  const ValueId x = flatten->inputs[0];
+  if (flatten->attributes.Get<int64_t>("axis") == at.rank(x) - 1 &&
+      at.HaveSameType(x, at.node().outputs[0])) {
+    at.Finish("Softmax", {x}, softmax->attributes);
+  }
+}
+
 void RegisterNormalizations() {
   for (const bool logarithm : {false, true}) {
     RegisterOp({.name = logarithm ? "LogSoftmax" : "Softmax",

@@ -8,7 +8,7 @@
 #include "ops/prepare/support.h"
 #include "ops/rewrite/rewriter.h"
 
-namespace aliquot::ops::dnn {
+namespace aliquot::ops {
 namespace {
 
 bool IsAbout(std::optional<double> value, double expected) {
@@ -187,4 +187,4 @@ void FuseEpilogue(Rewriter& at) {
   SetFusedActivation(at.node(), *activation);
 }
 
-}  // namespace aliquot::ops::dnn
+}  // namespace aliquot::ops

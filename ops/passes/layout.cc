@@ -18,7 +18,7 @@
 #include "ops/rewrite/rewriter.h"
 #include "ops/tensor/slicing.h"
 
-namespace aliquot::ops::dnn {
+namespace aliquot::ops {
 namespace {
 
 // A channel of a blocked value.
@@ -366,4 +366,4 @@ absl::Status KeepImagesBlocked(internal::PassInput& input) {
   return Rewrite(input, [&](Rewriter& at) { blocker.Visit(at); });
 }
 
-}  // namespace aliquot::ops::dnn
+}  // namespace aliquot::ops

@@ -10,7 +10,7 @@
 #include "ops/product/linear.h"
 #include "runtime/compile/phases.h"
 
-namespace aliquot::ops::dnn {
+namespace aliquot::ops {
 namespace {
 
 // A plain image with so few channels is read directly.
@@ -218,4 +218,4 @@ void PackWeights(Rewriter& at) {
   if (pack != nullptr) pack(at);
 }
 
-}  // namespace aliquot::ops::dnn
+}  // namespace aliquot::ops

@@ -10,7 +10,7 @@
 #include "ops/prepare/support.h"
 #include "ops/rewrite/rewriter.h"
 
-namespace aliquot::ops::dnn {
+namespace aliquot::ops {
 namespace {
 
 // Multiplies one pair of matrices.
@@ -203,4 +203,4 @@ void RegisterProducts() {
               .cut = CutCoefficientWise});
 }
 
-}  // namespace aliquot::ops::dnn
+}  // namespace aliquot::ops

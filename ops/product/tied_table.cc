@@ -11,7 +11,7 @@
 #include "runtime/execute/step.h"
 #include "runtime/formats/spill.h"
 
-namespace aliquot::ops::dnn {
+namespace aliquot::ops {
 namespace {
 
 // Input 0 is a matrix of `rows` by `columns`, as it is or as panels [panel, row, column] that may
@@ -203,4 +203,4 @@ void RegisterTiedTables() {
               .parted_inputs = {0}});
 }
 
-}  // namespace aliquot::ops::dnn
+}  // namespace aliquot::ops
