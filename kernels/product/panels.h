@@ -39,7 +39,7 @@ struct Panels {
 };
 
 // Floats of every width are summed in slices of this depth, so that they give the same bits.
-inline constexpr int64_t kMaxSliceDepth = 256;
+inline constexpr int64_t kMaxSliceDepth = 384;
 constexpr int64_t SliceDepth(int64_t depth) { return EvenPart(depth, kMaxSliceDepth); }
 
 // Writes the rows [begin, end) of the first panel as floats.
