@@ -506,3 +506,24 @@ def test_functions_of_the_newest_opsets(command, op, operands, function):
     x = np.float32([-0.9, -1e-8, 1e-8, 0.5, 3])
     y = command.save([node(op, ["x"] * operands, ["y"])], x, opset=29).run()
     np.testing.assert_allclose(y, [function(float(each)) for each in x], rtol=1e-5)
+
+
+def test_gelu_is_accurate_everywhere(command):
+    x = np.float32([*np.linspace(-15, 15, 30001), 1e-20, 1e4, -1e4, 3e38, -3e38, np.inf])
+    want = [float(each) * math.erfc(-float(each) / math.sqrt(2)) / 2 for each in x]
+    y = command.save([node("Gelu", ["x"], ["y"])], x, opset=20).run()
+    np.testing.assert_allclose(y, want, rtol=3e-7, atol=1e-7)
+
+
+def test_attention_is_fused_behind_a_softmax_of_opset_11(command):
+    nodes = [
+        node("Transpose", ["x"], ["keys"], perm=[0, 1, 3, 2]),
+        node("MatMul", ["x", "keys"], ["scores"]),
+        node("Softmax", ["scores"], ["weights"], axis=3),
+        node("MatMul", ["weights", "x"], ["y"]),
+    ]
+    x = normal(1, 2, 9, 8)
+    weights = np.exp(x @ x.swapaxes(2, 3))
+    want = weights / weights.sum(-1, keepdims=True) @ x
+    np.testing.assert_allclose(command.save(nodes, x, opset=11).run(), want, atol=1e-5)
+    assert "_Attention" in command.call(verb="explain").stdout

@@ -129,6 +129,26 @@ def test_a_frozen_batch_norm_is_folded_into_its_convolution(tmp_path):
     assert ops["_Conv"] == 1 and not ops.keys() & {"Mul", "Add", "Relu"}
 
 
+def test_scalars_after_a_convolution_do_not_keep_its_activation_apart(tmp_path):
+    net = Net(tmp_path, (1, 20, 9, 7))
+    x = net.Add(net.Mul([1.5], net.Conv("x", net.weights(24, 20, 1, 1))), 0.25)
+    assert not net.check(net.HardSwish(x))["ops"].keys() & {"Mul", "Add", "HardSwish"}
+
+
+def test_tensors_made_from_shapes_wait_until_they_are_needed(tmp_path):
+    net = Net(tmp_path, (100, 100))
+    zeros = [net.ConstantOfShape(net.Shape("x")) for _ in range(8)]
+    x = "x"
+    for each in zeros:
+        x = net.Sub(each, net.Tanh(x))  # Depth first, they would all come first too.
+    assert net.check(x)["arena_bytes"] <= 3 * net.x.nbytes
+
+
+def test_padding_a_long_row_takes_no_table_of_it(tmp_path):
+    net = Net(tmp_path, (100_000,))
+    assert net.check(net.Pad("x", [3, 5], mode="reflect"))["arena_bytes"] < 1000
+
+
 def test_images_stay_blocked_between_convolutions(tmp_path):
     net = Net(tmp_path, (1, 3, 19, 17))
     x = net.Clip(net.norm(net.conv("x", 3, 20, 3), 20), 0.0, 6.0)

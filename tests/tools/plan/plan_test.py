@@ -5,6 +5,7 @@ import json
 import os
 import random
 import subprocess
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -77,6 +78,13 @@ def test_keeps_every_column(plan):
         row | {"offset": ""} for row in rows(EVERY_COLUMN)
     ]
     assert plan(written, "--validate").returncode == 0
+
+
+def test_a_plan_that_the_first_release_saved_opens_whole(plan, tmp_path):
+    saved = Path(__file__).with_name("saved_plan.csv").read_text()
+    assert plan(saved, "--validate").stdout == "valid: 6 buffers, height 208\n"
+    assert plan(saved, "--output", "again.csv").returncode == 0
+    assert (tmp_path / "again.csv").read_text() == saved
 
 
 def test_end_is_inclusive(plan):
