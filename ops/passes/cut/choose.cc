@@ -42,6 +42,7 @@ constexpr double kLeastGainOfBands = 0.1;
 constexpr int64_t kMaxUnrolledNodes = 256;  // A batch that would take more is a loop.
 constexpr int64_t kMaxNodesTimesRounds = 200'000;
 constexpr int kMaxRounds = 32;
+constexpr int kMaxTurns = 3;
 constexpr int64_t kMaxPieces = 16;  // Of one cut at the peak.
 
 // Whether a Concat, Split or Slice copies because of the batch.
@@ -94,18 +95,27 @@ class Chooser {
     Chooser banded = *this;
     const int64_t uncut_peak = profile_.peak_bytes;
     ALIQUOT_RETURN_IF_ERROR(CutPeaks());
-    if (!IsDone()) {
-      ALIQUOT_ASSIGN_OR_RETURN(const bool has_bands, banded.CutBands(profile_.peak_bytes));
-      if (has_bands) ALIQUOT_RETURN_IF_ERROR(banded.CutPeaks());
-      if (has_bands && (banded.IsDone() || IsLower(banded.profile_, kLeastGainOfBands))) {
-        *this = std::move(banded);
-      } else if (profile_.peak_bytes < uncut_peak) {
-        // The cuts may have left a peak that only bands can lower.
-        ALIQUOT_ASSIGN_OR_RETURN(const bool is_lower, CutBands(profile_.peak_bytes));
-        if (is_lower) ALIQUOT_RETURN_IF_ERROR(CutPeaks());
-      }
+    if (IsDone()) return absl::OkStatus();
+    ALIQUOT_ASSIGN_OR_RETURN(const bool has_bands, banded.TakeTurns(profile_.peak_bytes));
+    if (has_bands && (banded.IsDone() || IsLower(banded.profile_, kLeastGainOfBands))) {
+      *this = std::move(banded);
+      return absl::OkStatus();
     }
-    return absl::OkStatus();
+    return profile_.peak_bytes < uncut_peak ? TakeTurns(profile_.peak_bytes).status()
+                                            : absl::OkStatus();
+  }
+
+  // Bands and then cuts, for as long as the cuts leave a peak that only bands can lower. `peak` is
+  // what cuts alone reach. Says whether it took any bands.
+  absl::StatusOr<bool> TakeTurns(int64_t peak) {
+    for (int turn = 0; turn < kMaxTurns; ++turn, peak = profile_.peak_bytes) {
+      ALIQUOT_ASSIGN_OR_RETURN(const bool is_lower, CutBands(peak));
+      if (!is_lower) return turn > 0;
+      const int64_t banded_peak = profile_.peak_bytes;
+      ALIQUOT_RETURN_IF_ERROR(CutPeaks());
+      if (IsDone() || profile_.peak_bytes == banded_peak) break;
+    }
+    return true;
   }
 
   absl::StatusOr<MemoryProfile> Profile(const Graph& graph) const {
@@ -150,7 +160,6 @@ class Chooser {
     return Try(std::move(graph), saves_copies ? 0 : terms_.least_gain).status();
   }
 
-  // `peak` is what cuts alone reach.
   absl::StatusOr<bool> CutBands(int64_t peak) {
     if (peak < terms_.least_banded_peak) return false;
     const std::vector<Banding> bandings =

@@ -11,7 +11,7 @@
 namespace aliquot::ops::cut {
 namespace {
 
-constexpr int64_t kLeastWidening = 4;    // Of the image, over what it is made from.
+constexpr int64_t kLeastWidening = 2;    // Of the image, over what it is made from.
 constexpr int64_t kLeastNarrowing = 64;  // To its summary.
 constexpr int64_t kMostPieces = 16;
 
@@ -30,7 +30,9 @@ std::optional<Cut> PassFor(const Graph& graph, const internal::GraphIndex& index
     return std::nullopt;
   }
   int64_t sources = 0;
-  for (const ValueId value : graph.nodes[maker].inputs) sources += BytesOf(graph, value);
+  for (const ValueId value : graph.nodes[maker].inputs) {
+    if (index.producer(value) >= 0) sources += BytesOf(graph, value);
+  }
   std::optional<Rule> making = RuleFor(graph, graph.nodes[maker]), summing = RuleFor(graph, node);
   if (kLeastWidening * sources > bytes || !making || !summing) return std::nullopt;
   const int64_t units = std::gcd(making->units, summing->units);
