@@ -7,6 +7,7 @@
 #include <absl/container/inlined_vector.h>
 
 #include "kernels/convolution/convolution.h"
+#include "kernels/convolution/tile.h"
 #include "kernels/product/tile.h"
 #include "kernels/sizes.h"
 #include "kernels/threads.h"
@@ -18,6 +19,10 @@ namespace {
 constexpr int64_t kSpanColumns = 4 * kPanelWidth;
 constexpr int64_t kMostBandRows = 192;
 constexpr int64_t kMostUnfoldedDepth = 128;
+constexpr int64_t kLine = 16;
+constexpr int64_t kMostRowsNotUnfolded = 64;  // More pay for a dense copy.
+// Channels that lie a multiple of this apart would drive one another from the first cache.
+constexpr int64_t kFloatsThatShareSets = 128;
 
 using Point = absl::InlinedVector<int64_t, 3>;  // One number for each spatial axis.
 
@@ -171,15 +176,64 @@ class UnfoldingWorker {
       panel.depth = std::min(step, depth - first);
       panel.adds = first > 0;
       FindWeights(panel, first, depth);
+      terms_.clear();
       auto run = runs_.cbegin();
       for (int64_t column = 0; column < block.columns; column += kPanelWidth) {
         panel.columns = std::min(kPanelWidth, block.columns - column);
         panel.y = block.y + column;
         const auto begin = run;
         while (run != runs_.cend() && run->column < column + kPanelWidth) ++run;
+        if (MultiplyWhereItLies(*begin, first, panel)) continue;
         Unfold({begin, run}, first, panel, windows);
         simd::MultiplyPanel(panel);
       }
+    }
+  }
+
+  // Needs no unfolding if each window of the panel is a run of the source. The sums are the same.
+  // The tile of blocked images serves, with channels for its pixels and the source for its weights.
+  bool MultiplyWhereItLies(const ColumnRun& run, int64_t first, const simd::PanelProduct& panel) {
+    const auto is_whole = [&](const Tap& tap) { return SegmentOf(run, tap).count == kPanelWidth; };
+    if (panel.rows > kMostRowsNotUnfolded || plan_.input_steps.back() != 1 ||
+        x_plane_ % kFloatsThatShareSets == 0 || !is_whole(taps_.front()) ||
+        !is_whole(taps_.back())) {
+      return false;
+    }
+    const int64_t taps = std::ssize(taps_), origin = SegmentOf(run, taps_[0]).source;
+    for (int64_t k = std::ssize(terms_); k < panel.depth; ++k) {
+      const int64_t source = SegmentOf(run, taps_[(first + k) % taps]).source;
+      terms_.push_back(
+          {k, (group_ * plan_.inputs + (first + k) / taps) * x_plane_ + source - origin});
+    }
+    const float* const x = operands_.x + origin;
+    for (int64_t k = taps - 1 - first % taps; k < panel.depth; k += taps)
+      FetchNextPanel(x + terms_[k].w);
+    const int64_t lanes = BlockSize();
+    const int64_t blocks = std::min<int64_t>(CurrentTarget().tile_vectors, kPanelWidth / lanes);
+    for (int64_t column = 0; column < kPanelWidth; column += blocks * lanes) {
+      simd::UpcomingWeights none;
+      simd::Convolve({.rows = panel.rows,
+                      .columns = 1,
+                      .blocks = blocks,
+                      .runs = terms_,
+                      .x = panel.a,
+                      .x_row_step = panel.a_stride,
+                      .w = x + column,
+                      .w_block_step = lanes,
+                      .y = panel.y + column,
+                      .y_row_step = panel.y_stride,
+                      .y_block_step = lanes,
+                      .adds = panel.adds},
+                     none);
+    }
+    return true;
+  }
+
+  // The channels lie too far apart for the processor to do this by itself.
+  static void FetchNextPanel(const float* from) {
+    for (int64_t i = kPanelWidth; i < 2 * kPanelWidth; i += kLine) {
+      const uintptr_t next = reinterpret_cast<uintptr_t>(from) + i * sizeof(float);
+      __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);  // NOLINT(*-int-to-ptr)
     }
   }
 
@@ -229,17 +283,12 @@ class UnfoldingWorker {
   }
 
   static void Copy(const float* from, int64_t step, float* to, int64_t count) {
-    constexpr int64_t kLine = 16;
     if (step != 1 || count < kLine) {
       for (int64_t i = 0; i < count; ++i) to[i] = from[i * step];
       return;
     }
     simd::Activate({}, from, to, count);
-    // The channels lie too far apart for the processor to fetch the next panel's by itself.
-    for (int64_t i = 0; i < count; i += kLine) {
-      const uintptr_t next = reinterpret_cast<uintptr_t>(from + i) + kPanelWidth * sizeof(float);
-      __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);  // NOLINT(*-int-to-ptr)
-    }
+    FetchNextPanel(from);
   }
 
   Segment SegmentOf(const ColumnRun& run, const Tap& tap) const {
@@ -294,6 +343,7 @@ class UnfoldingWorker {
   int64_t group_ = 0, row_ = 0;
   std::vector<ColumnRun> runs_;
   std::vector<Tap> taps_;
+  std::vector<simd::Displacement> terms_;  // Of the slice in hand, once a panel has needed them.
 };
 
 }  // namespace

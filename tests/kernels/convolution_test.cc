@@ -248,6 +248,16 @@ TEST_P(ConvolutionTest, UnfoldsAnyRankGroupsAndTransposition) {
     CheckPlain(
         {.inputs = 50, .outputs = 200, .size = {3}, .window = {{3}, {1}, {1}, {1}, {1}, {3}}},
         transposed);
+    // Long rows, most of which are read where they lie.
+    CheckPlain(
+        {.inputs = 29, .outputs = 7, .size = {333}, .window = {{5}, {1}, {3}, {6}, {6}, {333}}},
+        transposed);
+    CheckPlain({.inputs = 4,
+                .outputs = 6,
+                .size = {4, 210},
+                .groups = 2,
+                .window = {{3, 2}, {1, 1}, {1, 2}, {1, 1}, {1, 1}, {4, 210}}},
+               transposed);
   }
 }
 
