@@ -223,8 +223,8 @@ absl::Status Random(Expansion& to) {
   const std::string& name = to.at().graph().values[std::ranges::max(node.outputs)].name;
   internal::Fingerprint stream;
   stream.Add(Ints(name.begin(), name.end()));
-  const Floats seed =
-      node.attributes.Find("seed") != nullptr ? Floats{to.TakeFloat("seed", 0)} : Floats();
+  Floats seed;
+  if (node.attributes.Find("seed") != nullptr) seed.push_back(to.TakeFloat("seed", 0));
   const ValueId shape = to.has(0) ? to.Op("Shape", {to[0]}) : to.at().AddInts(to.TakeInts("shape"));
   const ValueId values = to.at().Add("_Random", {shape},
                                      {{"normal", normal ? 1 : 0},

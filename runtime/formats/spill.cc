@@ -92,6 +92,7 @@ void Spill::Deallocate(void* block, size_t bytes, size_t alignment) {
     const Lock lock(mutex_);
     if (MappingOf(block) == nullptr) {
       DefaultAllocator().Deallocate(block, bytes, alignment);
+      DefaultAllocator().Trim();  // What it would keep is outside the limit.
       memory_bytes_ -= bytes;
     } else if (has_handle_) {  // Later on, another process may share the block.
       madvise(block, RoundUp(bytes, SystemPageBytes()), MADV_REMOVE);

@@ -149,6 +149,31 @@ absl::Status SortAndPrune(Graph& graph) {
   return absl::OkStatus();
 }
 
+void DropUnusedValues(Graph& graph) {
+  const auto for_each_use = [&](const auto& visit) {
+    for (Node& node : graph.nodes) {
+      for (auto* values : {&node.inputs, &node.outputs, &node.after}) {
+        for (ValueId& value : *values) {
+          if (value != kNoValue) visit(value);
+        }
+      }
+    }
+    for (GraphInput& input : graph.inputs) visit(input.value);
+    std::ranges::for_each(graph.outputs, visit);
+  };
+  std::vector<ValueId> renamed(graph.values.size(), kNoValue);
+  for_each_use([&](ValueId value) { renamed[value] = 0; });
+  std::vector<Value> used;
+  used.reserve(std::ranges::count(renamed, 0));
+  for (size_t value = 0; value < renamed.size(); ++value) {
+    if (renamed[value] == kNoValue) continue;
+    renamed[value] = static_cast<ValueId>(used.size());
+    used.push_back(std::move(graph.values[value]));
+  }
+  for_each_use([&](ValueId& value) { value = renamed[value]; });
+  graph.values = std::move(used);
+}
+
 void AddDefaultAttributes(Graph& graph) {
   for (Node& node : graph.nodes) {
     const OpDef* op = FindOp(node.op);

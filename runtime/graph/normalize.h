@@ -13,6 +13,9 @@ inline constexpr int kMaxNesting = 16;  // Of bodies within bodies.
 // before the first that needs it. Fails on a cycle, and past kMaxNodes.
 absl::Status SortAndPrune(Graph& graph);
 
+// Numbers anew the values that a pruned graph still uses, in their order, and drops the rest.
+void DropUnusedValues(Graph& graph);
+
 // Gives the nodes of registered ops their default attributes.
 void AddDefaultAttributes(Graph& graph);
 

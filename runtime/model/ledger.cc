@@ -15,14 +15,23 @@ constexpr std::chrono::microseconds kPollTime{200};
 
 size_t Minus(size_t a, size_t b) { return a - std::min(a, b); }
 
+// Stages, states and the search for cuts each copy the graph, and no report counts those copies.
+size_t BytesForPlanning(const Graph& graph) {
+  constexpr size_t kCopies = 12;
+  constexpr size_t kAllowedBytes = size_t{7} << 20;
+  const size_t bytes = graph.values.size() * sizeof(Value) + graph.nodes.size() * sizeof(Node);
+  return Minus(kCopies * bytes, kAllowedBytes);
+}
+
 std::string AfterSentence(const std::string& text) { return text.empty() ? "" : ". " + text; }
 
 }  // namespace
 
-Ledger::Ledger(const ModelOptions& options, size_t weight_bytes, PlanCache& plans,
-               ArenaPool& arenas)
+Ledger::Ledger(const ModelOptions& options, const Graph& graph, size_t weight_bytes,
+               PlanCache& plans, ArenaPool& arenas)
     : options_(options),
       weight_bytes_(weight_bytes),
+      planning_bytes_(BytesForPlanning(graph)),
       plans_(plans),
       arenas_(arenas),
       states_(std::make_shared<LimitAllocator>(*options.allocator, kUnlimited)),
@@ -95,7 +104,7 @@ absl::Status Ledger::Claim::Check(Need need, absl::FunctionRef<std::string()> de
     is_refused |= !is_open_ended_ || needed - *limit > kOverdraftBytes;
   };
   compare(need.tensors, ledger_.options_.memory_limit, past_step_limit_);
-  compare(ledger_.weight_bytes_ + state_bytes + need.plans + need.tensors,
+  compare(ledger_.weight_bytes_ + ledger_.planning_bytes_ + state_bytes + need.plans + need.tensors,
           ledger_.options_.total_memory_limit, past_total_limit_);
   return is_refused ? Finish() : absl::OkStatus();
 }
@@ -157,8 +166,9 @@ absl::Status Ledger::Claim::Finish() const {
   return absl::ResourceExhaustedError(
       Text("the model needs at least ", needed, " bytes, past the total memory limit of ",
            *options.total_memory_limit, ": ", size(ledger_.weight_bytes_), " for weights, ",
-           state_bytes > 0 ? size(state_bytes) + " for states, " : "", size(need.plans),
-           " for plans and ", size(need.tensors), " for a step", AfterSentence(holders)));
+           state_bytes > 0 ? size(state_bytes) + " for states, " : "",
+           size(ledger_.planning_bytes_ + need.plans), " for plans and ", size(need.tensors),
+           " for a step", AfterSentence(holders)));
 }
 
 }  // namespace aliquot::internal

@@ -15,17 +15,21 @@ class Ledger {
  public:
   class Claim;
 
-  // The three must outlive it.
-  Ledger(const ModelOptions& options, size_t weight_bytes, PlanCache& plans, ArenaPool& arenas);
+  // All but the graph must outlive it.
+  Ledger(const ModelOptions& options, const Graph& graph, size_t weight_bytes, PlanCache& plans,
+         ArenaPool& arenas);
 
   // Gives, and counts, all that states hold. A state keeps it for as long as it has a tensor.
   const std::shared_ptr<Allocator>& states() const { return states_; }
 
  private:
-  size_t LastingBytes() const { return weight_bytes_ + states_->Stats().live_bytes; }
+  size_t LastingBytes() const {
+    return weight_bytes_ + planning_bytes_ + states_->Stats().live_bytes;
+  }
 
   const ModelOptions& options_;
   const size_t weight_bytes_;
+  const size_t planning_bytes_;  // Set aside for the copies of a large graph.
   PlanCache& plans_;
   ArenaPool& arenas_;
   const std::shared_ptr<Allocator> states_;

@@ -1,7 +1,5 @@
 #include "runtime/model/load.h"
 
-#include <malloc.h>
-
 #include <algorithm>
 #include <set>
 
@@ -13,6 +11,7 @@
 #include "runtime/graph/normalize.h"
 #include "runtime/graph/prepare.h"
 #include "runtime/model/model_state.h"
+#include "runtime/model/resident.h"
 #include "runtime/weights/constants.h"
 #include "runtime/weights/weight_cache.h"
 
@@ -63,6 +62,7 @@ absl::StatusOr<PackedGraph> PackGraph(Graph source, const ModelOptions& options,
   own.context.folded = &folded;
   ALIQUOT_RETURN_IF_ERROR(RunPhase(Phase::kLower, graph, own.context));
   ALIQUOT_RETURN_IF_ERROR(RunPhase(Phase::kSimplify, graph, own.context));
+  DropUnusedValues(graph);  // Or else each plan would copy them, several times over.
   return packed;
 }
 
@@ -170,13 +170,11 @@ absl::StatusOr<Model> Assemble(PackedGraph packed, ModelOptions options,
   model->warnings = std::move(warnings);
   ALIQUOT_RETURN_IF_ERROR(CheckInputNames(*model));
   ALIQUOT_RETURN_IF_ERROR(CheckWindow(*model));
+  const bool is_large = model->weight_bytes + model->mapped_bytes >= size_t{1} << 20;
+  if (is_large && model->options.total_memory_limit) ReleaseHoles();
   ALIQUOT_RETURN_IF_ERROR(PlanAhead(*model));
   if (model->window != nullptr) model->window->Clear();
-  // What was parsed and folded has left holes, which no size would count.
-  if (model->weight_bytes + model->mapped_bytes >= size_t{1} << 20) {
-    DefaultAllocator().Trim();
-    malloc_trim(0);
-  }
+  if (is_large) ReleaseHoles();
   return ModelState::Wrap(std::move(model));
 }
 

@@ -66,8 +66,9 @@ struct ModelState {
   OutputPool fed_back;
   PlanCache plans{options};
   ArenaPool arenas{options};
-  Ledger ledger{options, weight_bytes + std::min(mapped_bytes, options.weight_window.value_or(0)),
-                plans, arenas};
+  Ledger ledger{options, graph,
+                weight_bytes + std::min(mapped_bytes, options.weight_window.value_or(0)), plans,
+                arenas};
   Stages stages{graph, plans};
 
  private:

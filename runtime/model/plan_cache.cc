@@ -7,9 +7,12 @@
 
 #include "runtime/compile/specialize.h"
 #include "runtime/execute/step.h"
+#include "runtime/model/resident.h"
 
 namespace aliquot::internal {
 namespace {
+
+constexpr size_t kLargePlanBytes = size_t{256} << 10;  // Making one takes several times as much.
 
 size_t HashOfForms(std::span<const FeedForm> forms) {
   size_t hash = 0;
@@ -144,6 +147,9 @@ absl::StatusOr<Planned> PlanCache::For(const PlanRequest& request, std::span<con
   if (job.has_worked) Sweep(options_.max_cache_bytes, /*keeps_newest=*/true);
   ALIQUOT_RETURN_IF_ERROR(entry.status());
   const Program& program = (*entry)->program();
+  if (job.has_worked && options_.total_memory_limit && program.plan_bytes >= kLargePlanBytes) {
+    ReleaseHoles();  // Before the step takes its arena.
+  }
   return Planned{{*entry, &program},
                  job.has_worked ? MillisecondsSince(start) : 0,
                  request.may_stage && program.awaits_values,

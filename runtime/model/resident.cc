@@ -1,7 +1,9 @@
 #include "runtime/model/resident.h"
 
+#include <malloc.h>
 #include <sys/resource.h>
 
+#include "aliquot/allocator/allocator.h"
 #include "allocator/system/process_memory.h"
 
 namespace aliquot::internal {
@@ -18,6 +20,11 @@ size_t PeakResidentBytes() {
     peak = MeasureProcess().value_or(ProcessMemory()).peak_resident.value_or(0);
   }
   return peak > 0 ? peak : static_cast<size_t>(usage.ru_maxrss) << 10;
+}
+
+void ReleaseHoles() {
+  DefaultAllocator().Trim();
+  malloc_trim(0);
 }
 
 }  // namespace aliquot::internal

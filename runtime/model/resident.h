@@ -1,4 +1,4 @@
-// What the system says of this process's memory.
+// This process's memory, as the system sees it.
 #pragma once
 
 #include <cstddef>
@@ -8,5 +8,8 @@ namespace aliquot::internal {
 // The most that has been resident since the program began. Thread-safe, and cheap enough for every
 // step.
 size_t PeakResidentBytes();
+
+// Gives back the holes that parsing, folding and planning leave, which no size would count.
+void ReleaseHoles();
 
 }  // namespace aliquot::internal

@@ -378,6 +378,18 @@ def least_total(attempt):
     return int(re.search(r"needs at least (\d+) bytes", str(refusal.value))[1])
 
 
+def test_a_total_limit_covers_the_planning_of_a_large_graph(run, tmp_path):
+    nodes = " ".join(f"v{i + 1} = Tanh(v{i})" for i in range(8000))
+    path = save(tmp_path / "deep.onnx", f"(float[200, 64] v0) => (float[] v8000) {{ {nodes} }}", {})
+    least = least_total(lambda: aliquot.Model(path, total_memory_limit=1))
+    script = f"""
+    before = status("VmRSS")
+    aliquot.Model(sys.argv[1], total_memory_limit={least}).run({{"v0": np.ones((200, 64), "f")}})
+    print(status("VmHWM") - before)
+    """
+    assert int(run(PRELUDE + script, args=[path], hooked=False).stdout) < least + 12 * MIB
+
+
 def test_a_total_limit_is_refused_at_load_with_the_least_that_fits(small, command, tmp_path):
     path, feeds = small(rows=3000), {"x": integers(3000, 200)}
     least = least_total(lambda: aliquot.Model(path, total_memory_limit=1))

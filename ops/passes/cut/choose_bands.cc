@@ -22,12 +22,13 @@ constexpr int kLongestChain = 48;
 constexpr int kMostChainEnds = 256;            // Keeps the time spent here in proportion.
 constexpr double kLeastPeakShare = 1.0 / 128;  // Nodes with less live than this end no chain.
 
+// There may be a hundred thousand.
 struct BandOption {
   int first;  // In the schedule.
-  double share;
   bool keeps;
-  double bytes;
-  double extra_cycles;
+  double share;
+  float bytes;
+  float extra_cycles;
 };
 
 class BandSearch {
@@ -147,8 +148,9 @@ class BandSearch {
     const auto window = [&](ValueId value, Halo halo) {
       return with_halo(value, halo.before + halo.after);
     };
-    double windows = 0, working_peak = 0, fixed = 0, extra = 0;
+    double windows = 0, working_peak = 0, fixed = 0, extra = 0, unbanded_peak = 0;
     for (int time = end - 1, links = 0; time >= 0 && links < kLongestChain; --time) {
+      unbanded_peak = std::max(unbanded_peak, Live(time));
       if (WidensWeights(time)) {
         fixed += Bytes(NodeAt(time).outputs[0]);
         continue;
@@ -207,9 +209,10 @@ class BandSearch {
       working_peak = std::max(working_peak, windows + made);
       if (extra > most_cycles) return;
       // What is left in `halos` comes from outside, and is copied for each band.
-      if (links > 1) {
-        options_[end].push_back({time, share, keeps, across_[time] + fixed + working_peak + windows,
-                                 extra + windows / share / kBytesPerCycle});
+      const double bytes = across_[time] + fixed + working_peak + windows;
+      if (links > 1 && bytes < unbanded_peak) {
+        options_[end].push_back({time, keeps, share, static_cast<float>(bytes),
+                                 static_cast<float>(extra + windows / share / kBytesPerCycle)});
       }
     }
   }
