@@ -229,7 +229,7 @@ absl::Status Random(Expansion& to) {
   const ValueId values = to.at().Add("_Random", {shape},
                                      {{"normal", normal ? 1 : 0},
                                       {"stream", static_cast<int64_t>(stream.value())},
-                                      {"seed", seed},
+                                      {"seed", std::move(seed)},
                                       {"a", to.TakeFloat(normal ? "mean" : "low", 0)},
                                       {"b", to.TakeFloat(normal ? "scale" : "high", 1)}});
   return FinishAs(to, values, "dtype", to.has(0) ? to[0] : values);

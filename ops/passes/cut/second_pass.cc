@@ -23,7 +23,7 @@ std::optional<Cut> PassFor(const Graph& graph, const internal::GraphIndex& index
   const ValueId image = node.inputs[0];
   const int maker = index.producer(image);
   const int64_t bytes = BytesOf(graph, image);
-  if (maker < 0 || 4 * bytes < peak_bytes ||
+  if (maker < 0 || 4 * bytes < peak_bytes || bytes > peak_bytes ||
       kLeastNarrowing * BytesOf(graph, node.outputs[0]) > bytes || index.is_output(image) ||
       index.is_awaited(image) || index.readers(image).size() < 2 ||
       index.readers(image)[0] != summary || graph.nodes[maker].outputs.size() != 1) {
