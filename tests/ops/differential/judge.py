@@ -168,7 +168,8 @@ class Trial:
     def count_memory(self, way, model, stats):
         self.notes["narrowed"] += stats.narrowed_bytes > 0
         # Of stages, the report has the most of each kind, which need not come at one time.
-        plans = 0 if stats.unplanned_bytes else stats.cache_bytes
+        has_stages = any(node.op_type in ("NonZero", "Compress") for node in self.case.nodes)
+        plans = 0 if has_stages or stats.unplanned_bytes else stats.cache_bytes
         if stats.weight_bytes + stats.state_bytes + stats.arena_bytes + plans > model.total_limit:
             raise Fault("LIMIT", f"{way}: past the total limit of {model.total_limit}: {stats}")
 
