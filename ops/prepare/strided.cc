@@ -115,14 +115,22 @@ void StridedCopy::operator()(const std::byte* from, std::byte* to) const {
                     : size == 4 ? CopyElements<4>
                     : size == 8 ? CopyElements<8>
                                 : CopyElements<16>;
-  ParallelFor(walk_.elements(), 1, [&](int64_t begin, int64_t end) {
-    walk_.ForEachRun(begin, end, [&](const Walk::Offsets& at, int64_t count) {
-      if (from_step == 1 && to_step == 1) {
-        std::memcpy(to + at[1] * size, from + at[0] * size, count * size);
-      } else {
-        copy(from + at[0] * size, from_step, to + at[1] * size, to_step, count);
-      }
-    });
+  const auto copy_run = [&](const Walk::Offsets& at, int64_t count) {
+    if (from_step == 1 && to_step == 1) {
+      std::memcpy(to + at[1] * size, from + at[0] * size, count * size);
+    } else {
+      copy(from + at[0] * size, from_step, to + at[1] * size, to_step, count);
+    }
+  };
+  // Long runs are most often the planes of an image, of which convolutions give each thread the
+  // same rows.
+  constexpr int64_t kLeastSharedRun = 4096;
+  const int64_t all = walk_.elements();
+  const int64_t length = walk_.run_length() >= kLeastSharedRun ? walk_.run_length() : all;
+  if (all == 0) return;
+  ParallelFor(length, all / length, [&](int64_t begin, int64_t end) {
+    for (int64_t run = 0; run < all; run += length)
+      walk_.ForEachRun(run + begin, run + end, copy_run);
   });
 }
 

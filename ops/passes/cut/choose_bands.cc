@@ -185,6 +185,9 @@ class BandSearch {
       }
       extra +=
           (made / share / Bytes(output) - 1) * Cycles(time) + kCyclesPerNode * threads_ / share;
+      // With too few rows for each thread to have its own, images pass from cache to cache.
+      if (threads_ > 1 && share * RowsOf(output) < 0.75 * grain * threads_)
+        extra += 2 * Bytes(output) / kBytesPerCycle;
       if (rule.multiplies) extra += grain * Bytes(rule.node.inputs[1]) / kBytesPerCycle / share;
 
       if (keeps) halo.before = -halo.after;  // Only the new rows are computed.
