@@ -21,7 +21,7 @@ _DTYPES = dict(
 def _view(element_type: Any, shape: Sequence[int], address: int) -> NDArray[Any]:
     dtype = numpy.dtype(_DTYPES[element_type] if isinstance(element_type, int) else element_type)
     memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
-    return numpy.frombuffer(memory, dtype).reshape(shape)
+    return numpy.frombuffer(memoryview(memory), dtype).reshape(shape)
 
 
 class _Call(NamedTuple):
