@@ -43,7 +43,6 @@ constexpr int64_t kMaxUnrolledNodes = 256;  // A batch that would take more is a
 constexpr int64_t kMaxNodesTimesRounds = 200'000;
 constexpr int kMaxRounds = 32;
 constexpr int kMaxTurns = 3;
-constexpr int64_t kMaxPieces = 16;  // Of one cut at the peak.
 
 // Whether a Concat, Split or Slice copies because of the batch.
 bool CopiesForBatch(const Graph& graph, const Node& node) {

@@ -11,6 +11,8 @@ inline constexpr double kMultipliesPerCycle = 24;
 inline constexpr double kBytesPerCycle = 8;
 inline constexpr double kCyclesPerNode = 8000;  // To start one, for each thread.
 
+inline constexpr int64_t kMaxPieces = 16;  // Of one cut at the peak.
+
 // 0 for a value that is left out, or has no type.
 inline int64_t BytesOf(const Graph& graph, ValueId value) {
   if (value == kNoValue || !graph.values[value].type) return 0;

@@ -13,7 +13,6 @@ namespace {
 
 constexpr int64_t kLeastWidening = 2;    // Of the image, over what it is made from.
 constexpr int64_t kLeastNarrowing = 64;  // To its summary.
-constexpr int64_t kMostPieces = 16;
 
 // The maker of the image that this node sums up, and the node itself, if a second pass would help.
 std::optional<Cut> PassFor(const Graph& graph, const internal::GraphIndex& index, int summary,
@@ -39,7 +38,7 @@ std::optional<Cut> PassFor(const Graph& graph, const internal::GraphIndex& index
   if (units < 2) return std::nullopt;
   return Cut{{{maker, *std::move(making)}, {summary, *std::move(summing)}},
              units,
-             std::min(units, kMostPieces)};
+             std::min(units, kMaxPieces)};
 }
 
 }  // namespace
