@@ -19,13 +19,17 @@ bool Free(void* block) { return memory.Free(block); }
 
 const NumpyHandler* numpy_own = nullptr;
 
+// False if NumPy's own allocator is to give the block.
+inline bool AllocateForNumpy(size_t bytes, internal::Wish wish, void** block) {
+  return !memory.LeavesToMalloc(bytes) &&
+         memory.Allocate(bytes, internal::kTinyAlignment, wish, block);
+}
+
 void* NumpyMalloc(void* /*context*/, size_t bytes) {
   // NumPy's own allocator asks for huge pages from this size on.
   const auto wish = bytes >= size_t{4} << 20 ? internal::Wish::kHugePages : internal::Wish::kNone;
   void* block = nullptr;
-  if (!memory.LeavesToMalloc(bytes) &&
-      memory.Allocate(bytes, internal::kTinyAlignment, wish, &block))
-    return block;
+  if (AllocateForNumpy(bytes, wish, &block)) return block;
   return numpy_own->malloc(numpy_own->context, bytes);
 }
 
@@ -33,9 +37,7 @@ void* NumpyCalloc(void* /*context*/, size_t count, size_t size) {
   size_t bytes = 0;
   if (__builtin_mul_overflow(count, size, &bytes)) return nullptr;
   void* block = nullptr;
-  if (!memory.LeavesToMalloc(bytes) &&
-      memory.Allocate(bytes, internal::kTinyAlignment, internal::Wish::kZeros, &block))
-    return block;
+  if (AllocateForNumpy(bytes, internal::Wish::kZeros, &block)) return block;
   return numpy_own->calloc(numpy_own->context, count, size);
 }
 
